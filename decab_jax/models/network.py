@@ -19,6 +19,8 @@ class Network(nn.Module):
 
     def encode(self, *batches: jax.Array, train: bool = True) -> tuple[jax.Array, ...]:
         """Each batch's features, from one pass that shares its BatchNorm statistics among them."""
+        if len(batches) == 1:  # Its size may then be symbolic, as in an export.
+            return (self.encoder(batches[0], train),)
         return slices.part(self.encoder(slices.join(batches), train), [len(batch) for batch in batches])
 
     def head(self, name: str, features: jax.Array) -> jax.Array:

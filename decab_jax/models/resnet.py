@@ -1,4 +1,4 @@
-"""ResNet-50 (He et al., 2016) for small images, as in CoSSL: a 3×3 stem and no max pooling."""
+"""ResNets (He et al., 2016), by default ResNet-50 for small images, as in CoSSL: a 3×3 stem, no pooling."""
 
 import flax.linen as nn
 import jax
@@ -19,17 +19,24 @@ class ResNet(nn.Module):
     """
 
     blocks: tuple[int, ...] = (3, 4, 6, 3)  # In each stage.
-    channels: int = 64  # Of the stem and the first stage's bottlenecks. Each later stage doubles them.
+    channels: int = 64  # Of the stem and the first stage's 3×3 layers. Each later stage doubles them.
     stem_stride: int = 1
     dtype: DTypeLike = jnp.float32
+    bottleneck: bool = True  # Otherwise a block is two 3×3 layers, as in ResNet-18 and ResNet-34.
+    stem_size: int = 3
+    stem_pooling: bool = False
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:
-        x = _Layer(self.channels, 3, self.stem_stride, name="stem")(images.astype(self.dtype), train)
+        x = images.astype(self.dtype)
+        x = _Layer(self.channels, self.stem_size, self.stem_stride, name="stem")(x, train)
+        if self.stem_pooling:
+            x = _max_pool(x)
+        block = _Bottleneck if self.bottleneck else _Basic
         for stage, count in enumerate(self.blocks):
             for index in range(count):
                 stride = 2 if stage > 0 and index == 0 else 1
-                x = _Bottleneck(self.channels * 2**stage, stride, name=f"stage{stage}_block{index}")(x, train)
+                x = block(self.channels * 2**stage, stride, name=f"stage{stage}_block{index}")(x, train)
         return x.mean(axis=(1, 2), dtype=jnp.float32)
 
 
@@ -43,9 +50,28 @@ class _Bottleneck(nn.Module):
         residual = _Layer(self.channels, 1, name="reduce")(x, train)
         residual = _Layer(self.channels, 3, self.stride, name="spatial")(residual, train)
         residual = _Layer(outputs, 1, slope=_LINEAR, name="expand")(residual, train)
-        if x.shape != residual.shape:
-            x = _Layer(outputs, 1, self.stride, _LINEAR, name="shortcut")(x, train)
-        return nn.relu(x + residual)
+        return _merge(x, residual, self.stride, train)
+
+
+class _Basic(nn.Module):
+    channels: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        residual = _Layer(self.channels, 3, self.stride, name="first")(x, train)
+        residual = _Layer(self.channels, 3, slope=_LINEAR, name="second")(residual, train)
+        return _merge(x, residual, self.stride, train)
+
+
+def _merge(x: jax.Array, residual: jax.Array, stride: int, train: bool) -> jax.Array:
+    if x.shape != residual.shape:
+        x = _Layer(residual.shape[-1], 1, stride, _LINEAR, name="shortcut")(x, train)
+    return nn.relu(x + residual)
+
+
+def _max_pool(x: jax.Array) -> jax.Array:
+    return nn.max_pool(x, (3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
 
 
 class _Layer(nn.Module):

@@ -43,7 +43,7 @@ def test_the_pool_follows_the_labelled_images_and_truth_stays_with_each_image(lo
     assert dataset.labels.tolist() == [0, 1]
     assert dataset.pool_truth.tolist() == [0, 1, UNKNOWN, 1, UNKNOWN, OOD]
     assert dataset.test_labels.tolist() == [1, 1]
-    assert dataset.summary().splitlines()[-2].split() == ["total", "2", "3", "0", "2"]
+    assert dataset.summary().splitlines()[3].split() == ["total", "2", "3", "0", "2"]
 
 
 @pytest.mark.parametrize(

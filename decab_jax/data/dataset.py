@@ -1,16 +1,31 @@
 """From the config's sources to the arrays that a run trains and scores on."""
 
 import hashlib
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 import numpy as np
 
+from decab_jax.data import leaks
+from decab_jax.data.duplicates import digests_of
+from decab_jax.data.holdout import describe_hold_out, describe_untested
 from decab_jax.data.images import ImageSet
-from decab_jax.data.sources import Role, read_source
+from decab_jax.data.labels import (
+    find_classes,
+    is_labeled,
+    name_other_classes,
+    names_of,
+    numbers_by_name,
+    numbers_by_value,
+)
+from decab_jax.data.notices import counted, some, warn
+from decab_jax.data.sources import ROLES, check_source, read_source
 from decab_jax.data.spec import DataSpec
 from decab_jax.data.splits import Split, make_split
 from decab_jax.data.stored import Images, in_chunks, select
-from decab_jax.errors import InputError
+from decab_jax.errors import InputError, require_one_of
 
 UNKNOWN, OOD = -1, -2
 
@@ -27,7 +42,8 @@ class Dataset:
     validation_images: Images
     validation_labels: np.ndarray
     test_images: Images
-    test_labels: np.ndarray
+    test_labels: np.ndarray  # Empty if there is no test set.
+    remarks: tuple[str, ...] = ()  # Sentences on what was held out or left out.
 
     def class_counts(self, labels: np.ndarray) -> list[int]:
         return np.bincount(labels[labels >= 0], minlength=len(self.class_names)).tolist()
@@ -51,7 +67,7 @@ class Dataset:
         return digest.hexdigest()
 
     def summary(self) -> str:
-        """The split as a table."""
+        """The split as a table, and the remarks on it."""
         columns = (self.labels, self.pool_truth, self.validation_labels, self.test_labels)
         counts = np.array([self.class_counts(labels) for labels in columns]).T
         rows = [
@@ -62,75 +78,113 @@ class Dataset:
         width = max(len(row[0]) for row in rows)
         table = [name.ljust(width) + "".join(f"{cell:>12}" for cell in cells) for name, *cells in rows]
         pool = "The pool also holds {ood_count} OOD images and {unknown_count} of unknown class."
-        return "\n".join([*table, pool.format(**self.counts())])
+        return "\n".join([*table, pool.format(**self.counts()), *self.remarks])
 
 
-def load_dataset(spec: DataSpec) -> Dataset:
-    train = read_source(spec, "train")
-    classes = _classes(train)
-    names = tuple(train.label_names[value] if train.label_names else str(value) for value in classes.tolist())
-    train_labels = _class_numbers(train, classes)
+def load_dataset(spec: DataSpec, given: Mapping[str, ImageSet] = MappingProxyType({})) -> Dataset:
+    """`given` maps a role, such as "train", to images that take the place of that field's source."""
+    sources = _read_sources(spec, given)
+    if "test" in sources:
+        spec = replace(spec, test=spec.test or "given")
+    train = sources["train"]
+    nothing = ImageSet(np.empty((0, *train.images.shape[1:]), np.uint8))
+    test, extra, outliers = (sources.get(role, nothing) for role in ("test", "unlabeled", "ood"))
+    classes = find_classes(train)
+    names, train_labels = tuple(names_of(classes, train)), numbers_by_value(train, classes)
+    _warn_of_lookalikes(names)
 
-    test = _read_beside(train, spec, "test")
-    nothing = np.empty((0, *train.images.shape[1:]), np.uint8)
-    extra = _read_beside(train, spec, "unlabeled") if spec.unlabeled else ImageSet(nothing)
-    if _name_other_classes(extra, train):
-        extra = ImageSet(extra.images)
-    outliers = _read_beside(train, spec, "ood").images if spec.ood and spec.ood_share else nothing
-    split = make_split(train_labels, names, len(outliers), spec)
+    # Published splits of prepared data stay as they are, whatever copies they hold.
+    minds_copies = not spec.test or any(source.is_own for source in sources.values())
+    digests = digests_of(train) if minds_copies else None
+    split = make_split(train_labels, names, len(outliers.images), spec, digests)
+    if spec.test:
+        test = _labeled_part(test)
+        test_images, test_labels, remarks = test.images, _test_labels(test, train, classes), []
+    else:
+        test_images, test_labels = select((train.images, split.test)), train_labels[split.test]
+        remarks = [describe_hold_out(len(split.test), spec.test_share)]
+    remarks += describe_untested(test_labels, names)
+
+    extra_rows = np.arange(len(extra.images))
+    if digests is not None:
+        found = leaks.Digests(digests, *map(digests_of, (test, extra, outliers)))
+        remarks += leaks.describe(split, train_labels, found)
+        split, extra_rows = leaks.clean_pool(split, found)
+    extra_truth = _pool_truth(extra, train, classes)[extra_rows]
     return Dataset(
         class_names=names,
         split=split,
         images=select(
             (train.images, np.concatenate([split.labeled, split.unlabeled])),
-            (extra.images, np.arange(len(extra.images))),
-            (outliers, split.ood),
+            (extra.images, extra_rows),
+            (outliers.images, split.ood),
         ),
         labels=train_labels[split.labeled],
-        pool_truth=np.concatenate(
-            [train_labels[split.unlabeled], _class_numbers(extra, classes), np.full(len(split.ood), OOD)]
-        ),
+        pool_truth=np.concatenate([train_labels[split.unlabeled], extra_truth, np.full(len(split.ood), OOD)]),
         validation_images=select((train.images, split.validation)),
         validation_labels=train_labels[split.validation],
-        test_images=test.images,
-        test_labels=_test_labels(test, train, classes),
+        test_images=test_images,
+        test_labels=test_labels,
+        remarks=tuple(remarks),
     )
 
 
-def _read_beside(train: ImageSet, spec: DataSpec, role: Role) -> ImageSet:
-    found = read_source(spec, role)
-    size, train_size = (f"{images.shape[1]}×{images.shape[2]}" for images in (found.images, train.images))
-    if size != train_size:
-        raise InputError(f"data.{role} has {size} images and data.train {train_size}: set data.image_size")
-    return found
+def _read_sources(spec: DataSpec, given: Mapping[str, ImageSet]) -> dict[str, ImageSet]:
+    """Those in use, by role."""
+    for name in given:
+        require_one_of("the role of given images", name, ROLES)
+    roles = [x for x in ROLES if (x in given or getattr(spec, x)) and (x != "ood" or spec.ood_share)]
+    for role in roles:
+        if role not in given:
+            check_source(spec, role)
+    sources: dict[str, ImageSet] = {}
+    for role in roles:
+        found = sources[role] = given[role] if role in given else read_source(spec, role)
+        if role in given:
+            sources[role] = found._replace(digests=digests_of(found))
+        if found.labels is None and role in ("train", "test"):
+            raise InputError(f"data.{role} needs labels")
+        size, train_size = (f"{x.images.shape[1]}×{x.images.shape[2]}" for x in (found, sources["train"]))
+        if size != train_size:
+            raise InputError(
+                f"data.{role} has {size} images and data.train {train_size}: set data.image_size"
+            )
+    return sources
 
 
-def _classes(train: ImageSet) -> np.ndarray:
-    """The distinct labels, in order. −1 marks an unlabelled image."""
-    assert train.labels is not None
-    classes = np.unique(train.labels[train.labels.astype(str) != "-1"])
-    if len(classes) < 2:
-        raise InputError(f"data.train needs labelled images of at least two classes, and has {len(classes)}")
-    return classes
+def _warn_of_lookalikes(names: tuple[str, ...]) -> None:
+    counts = Counter(name.casefold() for name in names)
+    if alike := [name for name in names if counts[name.casefold()] > 1]:
+        warn(f"data.train: these are separate classes, though only their case differs: {some(alike)}")
 
 
-def _class_numbers(source: ImageSet, classes: np.ndarray) -> np.ndarray:
-    if source.labels is None:
-        return np.full(len(source.images), UNKNOWN)
-    numbers = {value: number for number, value in enumerate(classes.tolist())}
-    return np.array([numbers.get(value, UNKNOWN) for value in source.labels.tolist()])
-
-
-def _name_other_classes(source: ImageSet, train: ImageSet) -> bool:
-    """Whether the same numbers are known to stand for different classes in the two."""
-    return bool(source.label_names and train.label_names) and source.label_names != train.label_names
+def _labeled_part(test: ImageSet) -> ImageSet:
+    assert test.labels is not None
+    rows = np.flatnonzero(is_labeled(test.labels))
+    if test.digests is None or len(rows) == len(test.labels):
+        return test
+    if not len(rows):
+        raise InputError("data.test has no labelled images")
+    warn(f"data.test: leaving out {counted(len(test.labels) - len(rows), 'unlabelled image')}")
+    return ImageSet(select((test.images, rows)), test.labels[rows], test.label_names, test.digests[rows])
 
 
 def _test_labels(test: ImageSet, train: ImageSet, classes: np.ndarray) -> np.ndarray:
     assert test.labels is not None
-    if _name_other_classes(test, train):
+    if name_other_classes(test, train):
         raise InputError("data.test and data.train name different classes")
-    numbers = _class_numbers(test, classes)
+    numbers = numbers_by_name(test, train, classes)
     if strangers := np.unique(test.labels[numbers == UNKNOWN]).tolist():
         raise InputError(f"data.test has labels that data.train lacks: {strangers[:10]}")
     return numbers
+
+
+def _pool_truth(extra: ImageSet, train: ImageSet, classes: np.ndarray) -> np.ndarray:
+    if name_other_classes(extra, train):
+        return np.full(len(extra.images), UNKNOWN)
+    # Between prepared sources only equal values match, as in the fingerprints of saved runs.
+    return (
+        numbers_by_name(extra, train, classes)
+        if extra.is_own or train.is_own
+        else numbers_by_value(extra, classes)
+    )

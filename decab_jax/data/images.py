@@ -14,6 +14,12 @@ class ImageSet(NamedTuple):
     images: Images
     labels: np.ndarray | None = None  # (N,) integers or strings
     label_names: tuple[str, ...] = ()  # Of the integers 0, 1, …, where the source has them.
+    digests: np.ndarray | None = None  # (N,) uint64, equal for identical images.
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is from a folder, a CSV or Python, rather than from a prepared data set."""
+        return self.digests is not None
 
 
 class Chunk(NamedTuple):
@@ -40,9 +46,24 @@ def to_rgb(images: np.ndarray, size: int) -> np.ndarray:
     if images.shape[-1] == 1:
         images = images.repeat(3, axis=-1)
     if size and images.shape[1:3] != (size, size):
-        fitted = (ImageOps.fit(Image.fromarray(x), (size, size), Image.Resampling.BILINEAR) for x in images)
-        return np.stack([np.asarray(image) for image in fitted])
+        return np.stack([np.asarray(fit(to_pil(image), size, size)) for image in images])
     return images
+
+
+def to_pil(image: np.ndarray) -> Image.Image:
+    return Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+
+
+def fit(image: Image.Image, height: int, width: int) -> Image.Image:
+    """Cropped about its centre, and resized."""
+    return ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+
+
+def mixed_sizes(name: str, shape: tuple[int, ...], others: tuple[int, ...]) -> InputError:
+    return InputError(
+        f"the images differ in size ({name} is {shape[1]}×{shape[0]}, and another {others[1]}×{others[0]}): "
+        "set data.image_size"
+    )
 
 
 def channel_statistics(images: Images) -> tuple[tuple[float, ...], tuple[float, ...]]:

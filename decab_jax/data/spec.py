@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from decab_jax.data.archives import OFFICIAL_ARCHIVES, Archive
-from decab_jax.errors import require
+from decab_jax.errors import InputError, require
 
 _LONG_TAIL_FIELDS = (
     *("labeled_head", "labeled_imbalance", "class_order"),
@@ -16,6 +16,7 @@ _LONG_TAIL_FIELDS = (
 class DataSpec:
     train: str = ""
     test: str = ""
+    test_share: float = 0.2  # Of each class's labelled images, held out if `test` is empty.
     unlabeled: str = ""
     ood: str = ""
     ood_share: float = 1.0  # Of the images in `ood`.
@@ -39,8 +40,12 @@ class DataSpec:
     archives: Mapping[str, Archive] = field(default_factory=OFFICIAL_ARCHIVES.copy)
 
     def __post_init__(self) -> None:
-        for name in ("train", "test"):
-            require(bool(getattr(self, name)), f"data.{name}", "", "a TFDS name or an .npz file")
+        if not self.train:
+            raise InputError(
+                "data.train must be set: give your labelled images with --config.data.train=FOLDER, "
+                "which holds a folder for each class (or give a CSV, an .npz file or a TFDS name)"
+            )
+        require(0 <= self.test_share < 1, "data.test_share", self.test_share, "at least 0 and below 1")
         for name in ("labeled_head", "unlabeled_head", "validation_per_class", "image_size"):
             require(getattr(self, name) >= 0, f"data.{name}", getattr(self, name), "at least 0")
         for name in ("labeled_imbalance", "unlabeled_imbalance"):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from decab_jax.data.duplicates import has_twin
+from decab_jax.data.holdout import hold_out
 from decab_jax.data.spec import DataSpec
 from decab_jax.errors import InputError, require
 
@@ -16,6 +18,7 @@ class Split(NamedTuple):
     unlabeled: np.ndarray
     validation: np.ndarray
     ood: np.ndarray
+    test: np.ndarray  # In `data.train`. Empty if there is a `data.test`.
 
 
 def long_tail(head: int, imbalance: float, classes: int) -> np.ndarray:
@@ -24,25 +27,41 @@ def long_tail(head: int, imbalance: float, classes: int) -> np.ndarray:
     return np.floor(head * imbalance ** -np.linspace(0, 1, classes) + 1e-9).astype(int)
 
 
-def make_split(labels: np.ndarray, class_names: Sequence[str], ood_size: int, spec: DataSpec) -> Split:
+def make_split(
+    labels: np.ndarray,
+    class_names: Sequence[str],
+    ood_size: int,
+    spec: DataSpec,
+    digests: np.ndarray | None = None,
+) -> Split:
     """`labels` are class numbers, or −1 for images that go straight to the pool.
 
-    A class needs only as many images as the split takes from it.
+    A class needs only as many images as the split takes from it. `digests` tell which are identical.
     """
-    available = np.bincount(labels[labels >= 0], minlength=len(class_names))
+    if digests is None:
+        digests = np.arange(len(labels), dtype=np.uint64)
+    test = np.empty(0, int) if spec.test else hold_out(labels, digests, spec.test_share, spec.seed)
+    members = [np.setdiff1d(np.flatnonzero(labels == k), test) for k in range(len(class_names))]
+    available = np.array([len(rows) for rows in members])
     labeled, unlabeled = _class_sizes(available, spec)
     validation = spec.validation_per_class
     if too_small := np.flatnonzero(labeled + unlabeled + validation > available).tolist():
         k = too_small[0]
+        spared = np.sum(labels[test] == k)
+        besides = f" besides the {spared} held out by data.test_share" if spared else ""
         raise InputError(
-            f"class {class_names[k]!r} has {available[k]} images in data.train, but the split needs "
+            f"class {class_names[k]!r} has {available[k]} images in data.train{besides}, but the split needs "
             f"{labeled[k] + unlabeled[k] + validation}: {labeled[k]} for data.labeled_head, "
             f"{unlabeled[k]} for data.unlabeled_head and {validation} for data.validation_per_class"
         )
 
     # These shuffles, in this order, pick the very images that DeCAB's code picks for the same seed:
     # it holds out the validation set, reserves a full head for each part, then cuts each to its tail.
-    members = _shuffled([np.flatnonzero(labels == k) for k in range(len(available))], spec.seed)
+    members = _shuffled(members, spec.seed)
+    if validation:
+        # Images that have a copy go first, so that they are the last to be taken for validation.
+        twinned = has_twin(digests, labels)
+        members = [rows[np.argsort(~twinned[rows], kind="stable")] for rows in members]
     held_out = [rows[len(rows) - validation :] for rows in members]
     members = _shuffled([rows[: len(rows) - validation] for rows in members], spec.seed)
     room = available - validation - unlabeled
@@ -54,6 +73,7 @@ def make_split(labels: np.ndarray, class_names: Sequence[str], ood_size: int, sp
         unlabeled=np.concatenate([_draw(for_pool, unlabeled, spec.seed), np.flatnonzero(labels < 0)]),
         validation=np.concatenate(held_out),
         ood=np.sort(_draw([np.arange(ood_size)], [round(spec.ood_share * ood_size)], spec.seed)),
+        test=test,
     )
 
 

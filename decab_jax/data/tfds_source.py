@@ -45,6 +45,14 @@ def read_tfds(source: str, role: str, spec: DataSpec) -> ImageSet:
     return found._replace(label_names=tuple(features["label"].names) if has_labels else ())
 
 
+def knows(name: str, tfds_dir: str) -> bool:
+    """Whether TFDS has a builder of this name, or prepared data. It asks no server of its own."""
+    if name in tfds.list_builders(with_community_datasets=False):
+        return True
+    folder = to_path(tfds_dir or tfds.core.constants.get_default_data_dir()) / name
+    return folder.exists() and any(any(folder.glob(f"{x}/dataset_info.json")) for x in ("*", "*/*"))
+
+
 def _chunks(examples: Iterator[dict[str, Any]], size: int, has_labels: bool) -> Iterator[Chunk]:
     decoded = ((to_rgb(example["image"][None], size)[0], example.get("label")) for example in examples)
     shapes: set[tuple[int, ...]] = set()
@@ -64,7 +72,7 @@ def _builder(name: str, spec: DataSpec) -> tfds.core.DatasetBuilder:
         return tfds.builder(name, data_dir=data_dir)
     except (tfds.core.DatasetNotFoundError, ValueError) as error:
         raise InputError(
-            f"it is neither an .npz file nor a TFDS data set (ours are {', '.join(BUILDERS)}): "
+            f"it is neither a folder, a file nor a TFDS data set (ours are {', '.join(BUILDERS)}): "
             + str(error).strip().partition("\n")[0]
         ) from error
 

@@ -60,7 +60,7 @@ class _Block(nn.Module):
         y = _dense(_attend(query, key, value, self.heads), width, self.dtype, "output")
         x = x[:, :queries] + y * self.param("attention_gain", nn.initializers.ones, (width,))[None, None]
         y = _dense(nn.LayerNorm(self.epsilon, name="mlp_norm")(x), self.hidden, self.dtype, "expand")
-        y = _dense(nn.gelu(y.astype(jnp.float32), approximate=False), width, self.dtype, "reduce")
+        y = _dense(_gelu(y.astype(jnp.float32)), width, self.dtype, "reduce")
         return x + y * self.param("mlp_gain", nn.initializers.ones, (width,))[None, None]
 
 
@@ -75,11 +75,23 @@ def _patches(images: jax.Array, size: int) -> jax.Array:
 
 
 def _attend(query: jax.Array, key: jax.Array, value: jax.Array, heads: int) -> jax.Array:
-    q, k, v = (x.reshape(*x.shape[:2], heads, x.shape[2] // heads) for x in (query, key, value))
-    return jax.nn.dot_product_attention(q, k, v).reshape(query.shape)
+    """Heads before tokens, which a CPU runs faster than `jax.nn.dot_product_attention`'s layout."""
+    size, precision = query.shape[2] // heads, _precision(query.dtype)
+    q, k, v = (x.reshape(*x.shape[:2], heads, size).swapaxes(1, 2) for x in (query * size**-0.5, key, value))
+    logits = jnp.matmul(q, k.swapaxes(2, 3), precision=precision, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(logits).astype(v.dtype)
+    return jnp.matmul(weights, v, precision=precision).swapaxes(1, 2).reshape(query.shape)
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """The exact one. `jax.nn.gelu` takes it from erfc, at twice the cost on a CPU."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
 def _dense(x: jax.Array, outputs: int, dtype: DTypeLike, name: str) -> jax.Array:
-    # Accelerators otherwise round float32 operands to fewer bits.
-    precision = jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
-    return nn.Dense(outputs, dtype=dtype, precision=precision, name=name)(x)
+    return nn.Dense(outputs, dtype=dtype, precision=_precision(dtype), name=name)(x)
+
+
+def _precision(dtype: DTypeLike) -> jax.lax.Precision | None:
+    """Accelerators otherwise round float32 operands to fewer bits."""
+    return jax.lax.Precision.HIGHEST if jnp.dtype(dtype) == jnp.float32 else None

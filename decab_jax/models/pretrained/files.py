@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors import SafetensorError, safe_open
 
 from decab_jax.errors import InputError
 
 _WEIGHTS = "model.safetensors"
+_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def read_json(model: str, file: str, *, required: bool = True) -> dict[str, Any]:
@@ -30,13 +30,25 @@ def read_json(model: str, file: str, *, required: bool = True) -> dict[str, Any]
 
 
 def read_tensors(model: str) -> dict[str, np.ndarray]:
+    """In float32, and without BatchNorm's counts of batches."""
     path = _find(model, _WEIGHTS)
     if path is None:
         raise InputError(f"it has no {_WEIGHTS} (.bin and .pth files are pickles, which are never read)")
     try:
-        return load_file(path)
+        with safe_open(path, framework="numpy") as file:
+            names = [name for name in file.offset_keys() if not name.endswith("num_batches_tracked")]
+            return {name: _in_float32(file, name) for name in names}
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is damaged or unreadable ({error})") from error
+
+
+def _in_float32(file: safe_open, name: str) -> np.ndarray:
+    if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
+        raise InputError(f"{name} is stored as {dtype}, not as one of {', '.join(_FLOATS)}")
+    tensor = file.get_tensor(name).astype(np.float32, copy=False)
+    if not np.isfinite(tensor).all():
+        raise InputError(f"{name} holds values that are not finite")
+    return tensor
 
 
 def _find(model: str, file: str) -> Path | None:
@@ -49,11 +61,13 @@ def _find(model: str, file: str) -> Path | None:
 
 
 def _download(model: str, file: str) -> Path | None:
-    """The hub's client keeps a cache, and answers from it when there is no network."""
-    from huggingface_hub import errors, hf_hub_download  # Slow to import, and most runs do without it.
+    """Only once: a cached model starts without waiting for a network, and stays the same between runs."""
+    # Slow to import, and most runs do without it.
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        return Path(hf_hub_download(model, file))
+        found = try_to_load_from_cache(model, file) or hf_hub_download(model, file)
+        return Path(found) if isinstance(found, str) else None  # The cache also remembers what a model lacks.
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.HFValidationError as error:

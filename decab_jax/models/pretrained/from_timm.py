@@ -38,7 +38,7 @@ def variables(architecture: dict[str, Any], named: dict[str, np.ndarray]) -> dic
     tensors, encoder = Tensors(named), build_encoder(architecture, jnp.float32)
     shapes = jax.eval_shape(lambda: encoder.init(jax.random.key(0), jnp.zeros((1, 32, 32, 3)), False))
     flat = {path: _take(tensors, path, leaf.shape) for path, leaf in flatten_dict(shapes).items()}
-    tensors.require_all_taken(except_for=("fc", "num_batches_tracked"))
+    tensors.require_all_taken(except_prefixes=("fc.",))
     return unflatten_dict(flat)
 
 

@@ -8,7 +8,7 @@ from decab_jax.errors import require
 from decab_jax.models.pretrained.tensors import Tensors
 
 # What transformers assumes of a key that a config lacks.
-_SIZES = {
+_SIZES: dict[str, Any] = {
     "hidden_size": 768,
     "num_hidden_layers": 12,
     "num_attention_heads": 12,
@@ -16,7 +16,7 @@ _SIZES = {
     "patch_size": 14,
     "image_size": 224,
 }
-_FIXED = {"hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True, "num_channels": 3}
+_FIXED: dict[str, Any] = {"hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True, "num_channels": 3}
 
 
 def architecture(config: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def variables(architecture: dict[str, Any], named: dict[str, np.ndarray]) -> dic
     }
     for index in range(architecture["depth"]):
         params[f"block{index}"] = _block(tensors, f"encoder.layer.{index}", width, architecture["hidden"])
-    tensors.require_all_taken(except_for=("mask_token", "classifier"))
+    tensors.require_all_taken(except_prefixes=("embeddings.mask_token", "classifier."))
     return {"params": params, "batch_stats": {}}
 
 

@@ -40,13 +40,15 @@ def _load(name: str) -> Pretrained:
         named = files.read_tensors(name)
         architecture = from_timm.architecture(kind, config, named)
         preprocessing = config.get("pretrained_cfg") or config  # Older releases of timm did not nest it.
+        require(isinstance(preprocessing, dict), "pretrained_cfg", preprocessing, "a JSON object")
         mean, std = preprocessing.get("mean", _MEAN), preprocessing.get("std", _STD)
         variables = from_timm.variables(architecture, named)
     else:
         supported = f"dinov2 from transformers, and {', '.join(from_timm.RESNETS)} from timm"
         raise InputError(f"its architecture is {kind}; those supported are {supported}")
-    variables = jax.tree.map(np.ascontiguousarray, variables)
-    return Pretrained(architecture, variables, _per_channel("mean", mean), _per_channel("std", std))
+    mean, std = _per_channel("mean", mean), _per_channel("std", std)
+    require(min(std) > 0, "std", std, "positive")
+    return Pretrained(architecture, jax.tree.map(np.ascontiguousarray, variables), mean, std)
 
 
 def _per_channel(field: str, values: Any) -> tuple[float, ...]:

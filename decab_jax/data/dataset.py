@@ -1,7 +1,6 @@
 """From the config's sources to the arrays that a run trains and scores on."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
@@ -15,6 +14,7 @@ from decab_jax.data.images import ImageSet
 from decab_jax.data.labels import (
     find_classes,
     is_labeled,
+    lookalikes,
     name_other_classes,
     names_of,
     numbers_by_name,
@@ -91,7 +91,8 @@ def load_dataset(spec: DataSpec, given: Mapping[str, ImageSet] = MappingProxyTyp
     test, extra, outliers = (sources.get(role, nothing) for role in ("test", "unlabeled", "ood"))
     classes = find_classes(train)
     names, train_labels = tuple(names_of(classes, train)), numbers_by_value(train, classes)
-    _warn_of_lookalikes(names)
+    if alike := lookalikes(names):
+        warn(f"data.train: these look alike, but are separate classes: {some(alike)}")
 
     # Published splits of prepared data stay as they are, whatever copies they hold.
     minds_copies = not spec.test or any(source.is_own for source in sources.values())
@@ -150,12 +151,6 @@ def _read_sources(spec: DataSpec, given: Mapping[str, ImageSet]) -> dict[str, Im
                 f"data.{role} has {size} images and data.train {train_size}: set data.image_size"
             )
     return sources
-
-
-def _warn_of_lookalikes(names: tuple[str, ...]) -> None:
-    counts = Counter(name.casefold() for name in names)
-    if alike := [name for name in names if counts[name.casefold()] > 1]:
-        warn(f"data.train: these are separate classes, though only their case differs: {some(alike)}")
 
 
 def _labeled_part(test: ImageSet) -> ImageSet:

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, JpegImagePlugin
+from PIL import ExifTags, Image, ImageCms
 
 from decab_jax.data.images import fit
 
-# A JPEG is decoded at a fraction of its size, so it can be larger: phones take up to 200 megapixels.
-MOST_JPEG_PIXELS, MOST_PIXELS = 250_000_000, 80_000_000
+# A JPEG is decoded at a fraction of its size, so it can be larger. Pillow itself stops at 179 million.
+MOST_JPEG_PIXELS, MOST_PIXELS = 175_000_000, 80_000_000
 
 # Raster formats only: Pillow would hand PostScript to Ghostscript.
-_FORMATS = ("PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "JPEG2000", "PPM")
 _RAW_SUFFIXES = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".rw2", ".srw"}
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
@@ -43,8 +43,10 @@ _TURNS = {
 _LARGE_PIXELS, _large_images = 2**24, threading.Semaphore(2)
 _loading = threading.Lock()
 
-# Flawed EXIF is common and harmless. The filter is for good, since threads cannot each have their own.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin", append=True)
+# Flawed EXIF is common and harmless, and the limits above do the other warning's job. These filters are for
+# good, since threads cannot each have their own; a program's own filters come first.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin", append=True)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
 
 type Shape = tuple[int, int] | None  # Height and width, or None to leave them as they are.
 
@@ -55,6 +57,10 @@ class UnreadableError(Exception):
 
 class OversizedError(UnreadableError):
     """Decoding it would take too much memory."""
+
+
+class _UnsupportedError(UnreadableError):
+    """An image, in a format that is not read."""
 
 
 def decode_file(path: str, shape: Shape) -> np.ndarray:
@@ -80,7 +86,7 @@ def decode_image(image: Image.Image, shape: Shape) -> np.ndarray:
 
 
 def check_header(path: str) -> None:
-    """Raises what decoding would, as far as the header tells. Not for threads."""
+    """Raises what decoding would, as far as the header tells."""
     with _explained(), warnings.catch_warnings(action="ignore"), _opened(path):
         pass
 
@@ -100,16 +106,12 @@ def is_image(path: str) -> bool:
         return True
     try:
         check_header(path)
+    except (OversizedError, _UnsupportedError):
+        return True
     except UnreadableError as error:
         # Text can begin as a BMP or a PPM does, so a broken header proves nothing.
-        return isinstance(error, OversizedError | _UnsupportedError) or isinstance(
-            error.__cause__, PermissionError
-        )
+        return isinstance(error.__cause__, PermissionError)
     return True
-
-
-class _UnsupportedError(UnreadableError):
-    """An image, in a format that is not read."""
 
 
 @contextlib.contextmanager
@@ -149,8 +151,6 @@ def _opened(path: str) -> Iterator[Image.Image]:
 def _identified(file: BinaryIO) -> Image.Image:
     start = file.read(12)
     file.seek(0)
-    if start.startswith(b"\xff\xd8\xff"):
-        return JpegImagePlugin.JpegImageFile(file)  # `Image.open` would apply its own, lower limit.
     try:
         return Image.open(file, formats=_FORMATS)
     except (Image.UnidentifiedImageError, SyntaxError) as error:

@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,9 +65,10 @@ def open_images(source: Any, height: int, width: int) -> Inputs:
     items = _checked(source)
     if isinstance(items, np.ndarray):
         return Inputs([str(row) for row in range(len(items))], lambda: items, height, width)
-    check_headers(item for item in items if isinstance(item, str))
     names = [printable(item) if isinstance(item, str) else str(row) for row, item in enumerate(items)]
-    return Inputs(names, lambda: items, height, width)
+    located = _located(items)
+    check_headers(item for item in located if isinstance(item, str))
+    return Inputs(names, lambda: located, height, width)
 
 
 def to_image_set(source: Any, labels: Any, size: int) -> ImageSet:
@@ -77,12 +79,12 @@ def to_image_set(source: Any, labels: Any, size: int) -> ImageSet:
     if isinstance(source, str | os.PathLike):
         raise InputError(f"images must be an array or a sequence, not the one path {os.fspath(source)!r}")
     items = _checked(source)
+    items = items if isinstance(items, np.ndarray) else _located(items)
     values = None if labels is None else to_labels(labels, len(items))
     if isinstance(items, np.ndarray) and (not size or items.shape[1:3] == (size, size)):
         images = to_rgb(items, size)
     elif len(paths := [item for item in items if isinstance(item, str)]) == len(items):
-        key = "\0".join([os.getcwd(), *sorted(paths)])  # noqa: PTH109
-        return read_photos(paths, values, size, key=key, title="the images")
+        return read_photos(paths, values, size, key="\0".join(sorted(paths)), title="the images")
     else:
         images = _decode_into_memory(items, size)
     return ImageSet(images, values, digests=digest_each(images))
@@ -125,7 +127,7 @@ def _checked(source: Any) -> np.ndarray | list[Item]:
 
 def _checked_item(item: Any, row: int) -> Item:
     if isinstance(item, str | os.PathLike):
-        return os.path.expanduser(os.fsdecode(item))  # noqa: PTH111 (`Path` would respell it)
+        return os.fsdecode(item)
     try:
         if isinstance(item, Image.Image):
             check_size(item)
@@ -137,6 +139,11 @@ def _checked_item(item: Any, row: int) -> Item:
     except (InputError, OversizedError) as error:
         raise InputError(f"image {row}: {error}") from error
     return array
+
+
+def _located(items: list[Item]) -> list[Item]:
+    expand = os.path.expanduser  # `Path.expanduser` fails for a name such as ~old.jpg.
+    return [str(Path(expand(item)).absolute()) if isinstance(item, str) else item for item in items]
 
 
 def _decode_into_memory(items: np.ndarray | list[Item], size: int) -> np.ndarray:

@@ -3,6 +3,8 @@
 import math
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,15 @@ UNLABELED = "-1"
 
 def class_name(text: str) -> str:
     """macOS spells accents in file names otherwise than a keyboard does."""
-    return unicodedata.normalize("NFC", text.strip()) or UNLABELED
+    name = unicodedata.normalize("NFC", text.strip())
+    return UNLABELED if name in ("", "\N{MINUS SIGN}1") else name
+
+
+def lookalikes(names: Sequence[str]) -> list[str]:
+    """Those that differ from another only as slips of typing do."""
+    plain = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names]
+    counts = Counter(plain)
+    return [name for name, spelling in zip(names, plain, strict=True) if counts[spelling] > 1]
 
 
 def to_labels(labels: Any, count: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Tells the user about their files."""
 
-import os
 import sys
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ def warn(text: str) -> None:
 
 def printable(name: str) -> str:
     r"""A file's name, with each byte that is not UTF-8 spelt as \xNN."""
-    return os.fsencode(name).decode("utf-8", "backslashreplace")
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 def counted(count: int, noun: str) -> str:

@@ -37,9 +37,9 @@ def stamp(path: str) -> int:
     try:
         status = Path(path).stat()
     except (OSError, ValueError):
-        return digest(os.fsencode(path))
+        return digest(ascii(path).encode())
     facts = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-    return digest(os.fsencode(f"{path} {facts}"))
+    return digest(ascii((path, facts)).encode())
 
 
 class Shelf:
@@ -124,7 +124,7 @@ class Shelf:
 def open_shelf(source: str, size: int) -> Iterator[Shelf]:
     """For this process alone. What has been added is kept, even after an error or Ctrl-C."""
     root = cache_folder("photos")
-    folder = root / f"{digest(os.fsencode(f'{_VERSION} {size} {source}')):016x}"
+    folder = root / f"{digest(ascii((_VERSION, size, source)).encode()):016x}"
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         with _wait_for(_lock(folder)):

@@ -135,4 +135,4 @@ def _spellings(cell: str) -> Iterator[str]:
     name = _unescaped(cell)
     yield from (name, cell)
     yield from (unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
-    yield re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: os.fsdecode(bytes.fromhex(byte[1])), name)
+    yield os.fsdecode(re.sub(rb"\\x([89a-f][0-9a-f])", lambda x: bytes([int(x[1], 16)]), name.encode()))

@@ -11,10 +11,10 @@ from typing import NoReturn
 
 import jax
 
+from decab_jax.commands import use_compilation_cache
 from decab_jax.config.loading import load_config, shipped_configs
 from decab_jax.errors import DivergedError, InputError, Stopped, StorageError
 from decab_jax.evaluation.metrics import describe
-from decab_jax.paths import cache_folder
 from decab_jax.run import train
 from decab_jax.training import cluster
 
@@ -37,8 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     arguments, overrides = parser.parse_known_args(argv)
     # GPU hosts tune kernels together, and one that found a program in a cache of its own would not join in.
-    if jax.config.values["jax_compilation_cache_dir"] is None and not arguments.distributed:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compilation")))
+    if not arguments.distributed:
+        use_compilation_cache()
     try:
         _train(arguments, overrides)
     except InputError as error:

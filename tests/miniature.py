@@ -13,6 +13,7 @@ import numpy as np
 from decab_jax import experiment
 from decab_jax.augment import views
 from decab_jax.data import sampling
+from decab_jax.models import encoders
 from decab_jax.models.batch_norm import NormActivation
 from decab_jax.training import platforms
 from decab_jax.training.sharding import replicated
@@ -74,7 +75,7 @@ def _keys(seed):
 
 def shrink(monkeypatch):
     monkeypatch.setattr(Keys, "from_seed", _keys)
-    monkeypatch.setattr(experiment, "make_encoder", lambda spec, dtype: Encoder())
+    monkeypatch.setattr(encoders, "make_encoder", lambda spec, dtype: Encoder())
     monkeypatch.setitem(views._STRONG_VIEWS, "fixmatch", _reshifted)
     monkeypatch.setitem(views._OTHER_VIEWS, "jitter", _reshifted)
     monkeypatch.setattr(sampling, "_ROUNDS", 2)

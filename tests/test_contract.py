@@ -225,7 +225,7 @@ def check_devices(config, states, totals):
 
 
 def check_class_order(config, trainer, states, totals, monkeypatch):
-    def load_shuffled(spec):
+    def load_shuffled(spec, given):
         dataset = load_dataset(spec)
         return dataclasses.replace(
             dataset, labels=SHUFFLE[dataset.labels], pool_truth=SHUFFLE[dataset.pool_truth]

@@ -63,7 +63,7 @@ def test_large_sources_give_the_same_data_set_and_scores_and_stream_unasked(tiny
 
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_each_test_image_counts_once(tiny_config, little_memory, monkeypatch, tmp_path, on_disk):
-    monkeypatch.setattr(platforms, "evaluation_batch", lambda mesh: 16)
+    monkeypatch.setattr(platforms, "evaluation_batch", lambda mesh, pixels: 16)
     np.savez(tmp_path / "images.npz", image=IMAGES)
     images, labels = read_npz(tmp_path / "images.npz", 0).images if on_disk else IMAGES, np.arange(50) % 3
     mesh, groups = prepare(tiny_config(), jax.devices("cpu")).mesh, {"head": np.arange(3)}

@@ -219,5 +219,5 @@ def test_a_builder_that_needs_tensorflow_names_the_extra(read):
 
 @pytest.mark.parametrize("name", ["no_such_set", "../photos/"])
 def test_unknown_names_are_refused(read, name):
-    with pytest.raises(InputError, match="no such folder|neither a folder"):
+    with pytest.raises(InputError, match=r"no such folder|neither a folder"):
         read(name)

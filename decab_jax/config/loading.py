@@ -2,13 +2,14 @@
 
 import itertools
 import runpy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 from ml_collections import ConfigDict, config_flags
 
-from decab_jax.config.settings import add_method, default_config, own_methods
+from decab_jax.config.settings import OWN_ENCODER, add_method, default_config, own_methods
 from decab_jax.errors import InputError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -20,25 +21,45 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(_SHIPPED.glob("*.py"))}
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> ConfigDict:
-    """`name` is a shipped config or a file with `get_config()`; overrides are `--config.FIELD=VALUE`."""
-    path = shipped_configs().get(name, Path(name).expanduser())
-    if not path.is_file():
-        raise InputError(f"config {name!r} is neither a file nor one of {', '.join(shipped_configs())}")
-    config = default_config()
-    try:
-        given = runpy.run_path(str(path))["get_config"]()
-        for part in own_methods(given):
-            add_method(config, part)
-        config.update(given.to_dict())
-    except (AttributeError, KeyError, TypeError, SyntaxError) as error:
-        raise InputError(
-            f"{path} must define get_config(), setting only known fields: {_reason(error)}"
-        ) from error
+def load_config(source: str | ConfigDict, overrides: Sequence[str] = ()) -> ConfigDict:
+    """A shipped config, a file's `get_config()` or a copy of a config, with `--config.FIELD=VALUE` flags."""
+    config = _over_defaults(source) if isinstance(source, ConfigDict) else _read(source)
     # One flag at a time, so that an error can name it.
     starts = [at for at, word in enumerate(overrides) if at == 0 or word.startswith("--")]
     for start, stop in itertools.pairwise([*starts, len(overrides)]):
         _override(config, overrides[start:stop])
+    return config
+
+
+def set_fields(config: ConfigDict, fields: Mapping[str, Any]) -> None:
+    """By their dotted names."""
+    for name, value in fields.items():
+        try:
+            config.update_from_flattened_dict({name: value})
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(f"cannot set {name} to {value!r}: {_reason(error)}") from error
+
+
+def _read(name: str) -> ConfigDict:
+    path = shipped_configs().get(name, Path(name).expanduser())
+    if not path.is_file():
+        raise InputError(f"config {name!r} is neither a file nor one of {', '.join(shipped_configs())}")
+    try:
+        return _over_defaults(runpy.run_path(str(path))["get_config"]())
+    except (AttributeError, KeyError, TypeError, SyntaxError) as error:
+        raise InputError(
+            f"{path} must define get_config(), setting only known fields: {_reason(error)}"
+        ) from error
+
+
+def _over_defaults(given: ConfigDict) -> ConfigDict:
+    config = default_config()
+    for part in own_methods(given):
+        add_method(config, part)
+    if OWN_ENCODER in given:
+        with config.unlocked():
+            config[OWN_ENCODER] = given[OWN_ENCODER]
+    config.update(given.to_dict())
     return config
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict, config_dict
 
 from decab_jax.augment.views import AugmentSpec
+from decab_jax.config.photos import photo_settings
 from decab_jax.config.tables import lla_cell
 from decab_jax.data.archives import Archive
 from decab_jax.data.sampling import MAX_DRAWS
@@ -22,6 +23,7 @@ from decab_jax.methods import PARTS, parse_method
 from decab_jax.methods.interface import AddOn, Base, Part
 from decab_jax.methods.task import Task
 from decab_jax.models.encoders import ModelSpec
+from decab_jax.models.own import own_encoder
 from decab_jax.training.optimizer import OptimizerSpec
 
 
@@ -30,7 +32,7 @@ class RunSpec:
     """The fields at the top level of a config."""
 
     method: str = "decab"
-    table: str = ""  # "lla" gives unset fields the values of the method's cell in that paper's tables.
+    table: str = ""  # Fills unset fields: "lla" from that paper's tables, "photos" to suit the encoder.
     seed: int = 0
     steps: int = 250_000
     labeled_batch: int = 64
@@ -62,7 +64,7 @@ class RunSpec:
         require(self.steps <= most, "steps", self.steps, f"at most {most} at these batch sizes")
         require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 2³² − 1")
         require(0 <= self.ema_decay < 1, "ema_decay", self.ema_decay, "from 0 to below 1")
-        require(self.table in ("", "lla"), "table", self.table, "lla or empty")
+        require(self.table in ("", "lla", "photos"), "table", self.table, "lla, photos or empty")
         require_one_of("precision", self.precision, ("auto", "bfloat16", "float32"))
         require_one_of("stream", self.stream, ("auto", "always", "never"))
 
@@ -77,7 +79,7 @@ class RunSpec:
         )
 
 
-_OWN_METHODS = "own_methods"
+_OWN_METHODS, OWN_ENCODER = "own_methods", "own_encoder"
 _SECTIONS = {"data": DataSpec, "augment": AugmentSpec, "model": ModelSpec, "optimizer": OptimizerSpec}
 
 
@@ -113,11 +115,18 @@ def default_config() -> ConfigDict:
 
 def add_method(config: ConfigDict, part: type[Part]) -> None:
     """Lets `config.method` name a base or an add-on of your own, whose fields become a section."""
-    is_free = part.name.isidentifier() and part.name not in (*config, "network", _OWN_METHODS)
+    is_free = part.name.isidentifier() and part.name not in (*config, "network", _OWN_METHODS, OWN_ENCODER)
     require(is_free, f"{part.__name__}.name", part.name, "one word that the config does not use yet")
     with config.unlocked():
         config[_OWN_METHODS] = (*own_methods(config), part)
         config[part.name] = _section(part, unset=True).lock()
+
+
+def set_encoder(config: ConfigDict, module: Any, variables: Mapping[str, Any] | None = None) -> None:
+    """Puts a Flax module of your own in place of `model.name` or `model.pretrained`."""
+    with config.unlocked():
+        config[OWN_ENCODER] = own_encoder(module, variables)
+    config.model.pretrained = ""
 
 
 def own_methods(config: ConfigDict) -> tuple[type[Part], ...]:
@@ -142,21 +151,27 @@ def _plain_type(declared: Any) -> type:
     return type(arguments[0]) if origin is typing.Literal else origin or declared
 
 
-def resolve(config: ConfigDict, task: Task | None = None) -> Settings:
+def resolve(config: ConfigDict, task: Task | None = None, on_cpu: bool = True) -> Settings:
     """Checks the config and fills what it leaves unset: from the table, the add-ons, the base, the dataclass.
 
     Methods' defaults may depend on the data, so they apply only once `task` is known.
     """
     values = config.to_dict()
+    own = values.pop(OWN_ENCODER, None)
     known = PARTS | {part.name: part for part in values.pop(_OWN_METHODS, ())}
     sections = {name: values.pop(name) for name in (*_SECTIONS, *known)}
     data = sections["data"]
     data["archives"] = {name: Archive(**entry) for name, entry in data["archives"].items()}
     base, add_ons = parse_method(_build(RunSpec, values).method, known)
     parts = (*reversed(add_ons), base)
-    layers = (
-        [lla_cell([part.name for part in parts], _build(DataSpec, data), task)] if values["table"] else []
-    )
+    layers = []
+    if values["table"] == "lla":
+        layers.append(lla_cell([part.name for part in parts], _build(DataSpec, data), task))
+    elif values["table"] == "photos":
+        is_pretrained = own.is_pretrained if own else bool(sections["model"]["pretrained"])
+        layers.append(
+            photo_settings(values["method"], is_pretrained, sections["model"]["frozen"], on_cpu, task)
+        )
     for layer in layers + [part.defaults(task) for part in parts if task]:
         for field, value in layer.items():
             section, _, name = field.rpartition(".")

@@ -44,6 +44,7 @@ class Dataset:
     test_images: Images
     test_labels: np.ndarray  # Empty if there is no test set.
     remarks: tuple[str, ...] = ()  # Sentences on what was held out or left out.
+    integer_labels: bool = False  # Whether `class_names` spell out the integers that the source gave.
 
     def class_counts(self, labels: np.ndarray) -> list[int]:
         return np.bincount(labels[labels >= 0], minlength=len(self.class_names)).tolist()
@@ -127,6 +128,7 @@ def load_dataset(spec: DataSpec, given: Mapping[str, ImageSet] = MappingProxyTyp
         test_images=test_images,
         test_labels=test_labels,
         remarks=tuple(remarks),
+        integer_labels=classes.dtype.kind == "i" and not train.label_names,
     )
 
 

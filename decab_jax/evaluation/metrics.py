@@ -39,11 +39,17 @@ def score(labels: np.ndarray, predictions: np.ndarray, groups: Mapping[str, np.n
     }
 
 
+def no_scores(classes: int) -> dict[str, Any]:
+    """In place of `score`, for a run without test images."""
+    names = ("balanced_accuracy", "accuracy", "geometric_mean", "head", "medium", "tail")
+    return dict.fromkeys(names) | {"per_class": [None] * classes}
+
+
 def describe(scores: Mapping[str, Any]) -> str:
-    names = ("balanced_accuracy", "geometric_mean", "head", "medium", "tail")
-    return ", ".join(
-        f"{name.replace('_', ' ')} {scores[name]:.1f}" for name in names if scores[name] is not None
-    )
+    titles = {name: name.replace("_", " ") for name in ("balanced_accuracy", "geometric_mean")}
+    titles |= {"head": "head", "medium": "medium", "tail": "tail", "ood_auroc": "OOD AUROC"}
+    known = [f"{title} {scores[name]:.1f}" for name, title in titles.items() if scores.get(name) is not None]
+    return ", ".join(known) or "no images to score"
 
 
 def percent(part: Any, whole: Any) -> Any:

@@ -27,10 +27,23 @@ class Snapshot(NamedTuple):
 class Predictor:
     network: Network
     method: Method
-    normalize: Normalization
+    normalize: Normalization | None  # None for a frozen encoder, whose features take the images' place.
 
     def __call__(self, snapshot: Snapshot, images: jax.Array) -> jax.Array:
-        """(N, K) float32 logits, with the method's test-time correction."""
+        return self.logits(snapshot, self.features(snapshot, images))
+
+    def features(self, snapshot: Snapshot, images: jax.Array) -> jax.Array:
+        inputs = self.normalize(images) if self.normalize else images
+        return self._bind(snapshot).encode(inputs, train=False)[0]
+
+    def logits(self, snapshot: Snapshot, features: jax.Array) -> jax.Array:
+        """(N, K) float32, with the method's test-time correction."""
+        return self.method.predict(self._bind(snapshot), snapshot.weights.parts, snapshot.memory, features)
+
+    def correction(self, snapshot: Snapshot, features: jax.Array) -> jax.Array:
+        """What the method adds to the classifier's logits."""
+        return self.logits(snapshot, features) - self._bind(snapshot).classify(features)
+
+    def _bind(self, snapshot: Snapshot) -> Network:
         weights = snapshot.weights
-        network = self.network.bind({"params": weights.network, "batch_stats": weights.batch_stats})
-        return self.method.predict(network, weights.parts, snapshot.memory, self.normalize(images))
+        return self.network.bind({"params": weights.network, "batch_stats": weights.batch_stats})

@@ -1,6 +1,6 @@
 """CDMAD: class-distribution-mismatch-aware debiasing (Lee and Kim, CVPR 2024)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -40,10 +40,16 @@ class CDMAD(AddOn):
         return soft_label_defaults(task) | {"remixmatch.weak_labeled_weight": 1.0}
 
     def init_memory(self, task: Task) -> jax.Array:
-        if not self.reference:
-            return jnp.ones((1, *task.image_shape))
-        picture = read_picture("cdmad.reference", self.reference, *task.image_shape[:2])
-        return task.normalize(jnp.asarray(picture)[None])
+        # At once, or a frozen encoder's weights would be compiled into the caller's program.
+        with jax.ensure_compile_time_eval():
+            image = jnp.ones((1, *task.image_shape))
+            if self.reference:
+                picture = read_picture("cdmad.reference", self.reference, *task.image_shape[:2])
+                image = task.normalize(jnp.asarray(picture)[None])
+            return task.embed(image) if task.embed else image
+
+    def portable(self) -> "CDMAD":
+        return replace(self, reference="")
 
     def refine(self, step: Step, features: jax.Array, logits: jax.Array) -> jax.Array:
         network = step.copies.live()

@@ -107,10 +107,13 @@ class Method:
         return StepResult(losses, _present(new_memory), forward.guess and forward.guess.pseudo_labels)
 
     def predict(
-        self, network: Network, params: Mapping[str, PyTree], memory: Mapping[str, PyTree], images: jax.Array
+        self,
+        network: Network,
+        params: Mapping[str, PyTree],
+        memory: Mapping[str, PyTree],
+        features: jax.Array,
     ) -> jax.Array:
-        """(N, K) logits for normalised images, after every part's test-time rule."""
-        (features,) = network.encode(images, train=False)
+        """(N, K) logits for the encoder's features, after every part's test-time rule."""
         logits = network.classify(features)
         for part in self.parts:
             context = Context(

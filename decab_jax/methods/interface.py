@@ -114,6 +114,10 @@ class Part:
         """The test-time rule. `context` holds the averaged weights, where there is an average."""
         return logits
 
+    def portable(self) -> "Part":
+        """What an export records: the same test-time rule, with no field that names a file."""
+        return self
+
     def report(self, params: PyTree, memory: PyTree) -> dict[str, jax.Array]:
         """Values to log."""
         return {}

@@ -1,6 +1,7 @@
 """What a method may know of the data and the run, and how the papers' schedules shrink to a short run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -22,6 +23,12 @@ class Task:
     feature_size: int
     normalize: Normalization
     generations: int = 1
+    # With a frozen encoder, what turns normalised images into the network's inputs.
+    embed: Callable[[jax.Array], jax.Array] | None = None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (1, 1, self.feature_size) if self.embed else self.image_shape
 
     @property
     def num_classes(self) -> int:

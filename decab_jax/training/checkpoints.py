@@ -54,8 +54,8 @@ class Checkpoints:
             int(path.name) for path in self._entries() if path.name.isdecimal() and _is_finished(path)
         )
 
-    def restore(self, blank: Progress) -> Progress:
-        """The newest sound checkpoint, on the host, or else `blank`. Damaged ones are set aside."""
+    def read(self, blank: Progress) -> tuple[Progress, dict[int, str]]:
+        """The newest sound checkpoint, on the host, or else `blank`; and what is wrong with newer ones."""
         progress, damaged = blank, {}
         for step in reversed(self.steps()):
             try:
@@ -69,6 +69,11 @@ class Checkpoints:
                 f"no checkpoint in {self._folder} can be read ({reasons}): put back a copy, "
                 "or choose another --workdir"
             )
+        return progress, damaged
+
+    def restore(self, blank: Progress) -> Progress:
+        """As `read`, for the process that trains, which clears away what is damaged or unfinished."""
+        progress, damaged = self.read(blank)
         for step, reason in damaged.items():
             kept = set_aside(self._folder / str(step), f"damaged-{step}")
             print(f"The checkpoint of step {step} is damaged ({reason}). It is now {kept}.", flush=True)

@@ -12,7 +12,7 @@ import optax
 from decab_jax.evaluation.predictor import Weights
 from decab_jax.methods.context import Classifier
 from decab_jax.models.network import Network
-from decab_jax.training.state import Learner, TrainState
+from decab_jax.training.state import Learner, TrainState, layer_keys
 
 _CLASSIFIER = "heads_classifier"  # Flax's name for it.
 
@@ -52,4 +52,5 @@ class NetworkCopies:
 
     def _bind(self, weights: Weights) -> Network:
         variables = {"params": weights.network, "batch_stats": weights.batch_stats}
-        return self.learner.predictor.network.bind(variables, mutable=["batch_stats"])
+        network = self.learner.predictor.network
+        return network.bind(variables, mutable=["batch_stats"], rngs=layer_keys(self.state))

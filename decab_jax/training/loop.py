@@ -22,7 +22,7 @@ from decab_jax.training.recorder import Recorder
 from decab_jax.training.scoring import Scorer
 from decab_jax.training.sharding import replicate, replicated
 from decab_jax.training.signals import catch_signals
-from decab_jax.training.state import Learner, TrainState, init_state
+from decab_jax.training.state import Learner, TrainState, init_state, with_pretrained
 from decab_jax.training.stepper import Stepper
 
 
@@ -46,7 +46,8 @@ def first_state(
 ) -> TrainState:
     """Step 0 on the devices; if `abstract`, only its shapes and placement."""
     init = jax.jit(functools.partial(init_state, learner), out_shardings=replicated(mesh))
-    return (init.eval_shape if abstract else init)(np.uint32(seed), dataset.labels.astype(np.int32))
+    arguments = np.uint32(seed), dataset.labels.astype(np.int32)
+    return init.eval_shape(*arguments) if abstract else with_pretrained(learner, init(*arguments), mesh)
 
 
 def blank_progress(learner: Learner, dataset: Dataset, mesh: Mesh) -> Progress:
@@ -69,10 +70,10 @@ def fit(
     stepper: Stepper,
     progress: Progress,
     schedule: Schedule,
-    scorer: Scorer,
+    scorer: Scorer | None,
     recorder: Recorder,
 ) -> Progress:
-    """Trains to the end. `scorer` holds the validation set if there is one, and else the test set."""
+    """Trains to the end. `scorer` holds the validation set if there is one, and else any test set."""
     step, method = int(progress.state.step), learner.predictor.method
     if step == schedule.steps:
         return progress
@@ -97,7 +98,7 @@ def fit(
                 progress = progress._replace(totals=zero_totals(method))
                 accepted = f", {line['acceptance']:.0f}% accepted" if "acceptance" in line else ""
                 bar.set_postfix_str(f"loss {line['loss']:.3f}{accepted}", refresh=False)
-            if schedule.due(step, schedule.eval_every):
+            if scorer and schedule.due(step, schedule.eval_every):
                 progress = _evaluate(learner, progress, step, scorer, recorder)
             if stop.is_due or schedule.due(step, schedule.checkpoint_every):
                 recorder.save(to_save(progress))

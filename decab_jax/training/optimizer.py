@@ -20,11 +20,14 @@ class OptimizerSpec:
     nesterov: bool = True  # For SGD.
     l2: float = 0.0  # Added to the gradient.
     weight_decay: float = 0.02  # Decoupled: each step multiplies the weights by 1 − rate · weight_decay.
+    encoder_rate: float = (
+        1.0  # The encoder's share of the rate. A pretrained one needs far less than the heads.
+    )
 
     def __post_init__(self) -> None:
         require_one_of("optimizer.name", self.name, ("adam", "sgd"))
         require_one_of("optimizer.schedule", self.schedule, ("constant", "cosine"))
-        for name in ("learning_rate", "l2", "weight_decay"):
+        for name in ("learning_rate", "l2", "weight_decay", "encoder_rate"):
             require(getattr(self, name) >= 0, f"optimizer.{name}", getattr(self, name), "at least 0")
         for name in ("warmup", "momentum"):
             require(
@@ -55,7 +58,13 @@ def make_optimizer(spec: OptimizerSpec, steps: int) -> optax.GradientTransformat
         else optax.trace(spec.momentum, spec.nesterov),
         optax.add_decayed_weights(spec.weight_decay),
         optax.scale_by_learning_rate(make_schedule(spec, steps)),
+        # Only where it is needed, since even an empty link is part of the checkpoint's layout.
+        *([_scale_encoder(spec.encoder_rate)] if spec.encoder_rate != 1 else []),
     )
+
+
+def _scale_encoder(factor: float) -> optax.GradientTransformation:
+    return optax.masked(optax.scale(factor), lambda params: {name: name == "encoder" for name in params})
 
 
 def make_schedule(spec: OptimizerSpec, steps: int) -> optax.Schedule:

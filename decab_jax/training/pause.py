@@ -1,6 +1,7 @@
 """A method's work between two steps, as a program of its own."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from decab_jax.augment.views import make_views
 from decab_jax.methods.context import Pause, PyTree
 from decab_jax.methods.timeline import Event
 from decab_jax.training import platforms
@@ -67,12 +67,12 @@ def _survey(
 
         # A key for each image, since the size of a batch depends on the devices.
         def view(row: jax.Array, image: jax.Array) -> jax.Array:
-            own_key, normalize = jax.random.fold_in(key, row), learner.predictor.normalize
-            return make_views(image[None], kind, 1, own_key, learner.augment, normalize)[0][0]
+            return learner.views(image[None], kind, 1, jax.random.fold_in(key, row))[0][0]
 
         return function(jax.vmap(view)(some, read(some)))
 
-    count = -(-len(rows) // platforms.evaluation_batch(mesh))
+    pixels = math.prod(learner.predictor.method.task.input_shape[:2])
+    count = -(-len(rows) // platforms.evaluation_batch(mesh, pixels))
     padded = jnp.pad(rows, (0, -len(rows) % (count * mesh.size)))
     outputs = jax.lax.map(in_batch, padded.reshape(count, -1))
     return jax.tree.map(lambda output: output.reshape(-1, *output.shape[2:])[: len(rows)], outputs)

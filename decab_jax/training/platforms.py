@@ -24,6 +24,12 @@ def default_devices(batch_sizes: Collection[int]) -> Sequence[jax.Device]:
     return jax.devices()[: max(n for n in range(1, jax.device_count() + 1) if common % n == 0)]
 
 
+def local_devices() -> Sequence[jax.Device]:
+    if not jax.distributed.is_initialized():
+        _split_cpu()
+    return jax.local_devices()
+
+
 @functools.cache
 def _split_cpu() -> bool:
     """Makes each core a device, unless the user has chosen a number or JAX has already started.
@@ -49,9 +55,10 @@ def default_precision(mesh: Mesh) -> str:
     return "float32" if is_cpu(mesh) else "bfloat16"
 
 
-def evaluation_batch(mesh: Mesh) -> int:
-    """Enough images to fill an accelerator; few enough to stay in a CPU's cache."""
-    return mesh.size * (16 if is_cpu(mesh) else 1024)
+def evaluation_batch(mesh: Mesh, pixels: int) -> int:
+    """Enough images of that many pixels to fill an accelerator; few enough to stay in a CPU's cache."""
+    images, budget = (16, 2**18) if is_cpu(mesh) else (1024, 2**23)
+    return mesh.size * min(images, 2 ** max(0, int(math.log2(budget / pixels))))
 
 
 def room_for_images(mesh: Mesh) -> int:

@@ -13,6 +13,7 @@ from decab_jax.paths import AnyPath, bucket_errors_as_os_errors, is_remote
 from decab_jax.training.checkpoints import Checkpoints, Progress
 from decab_jax.training.files import write_atomically, write_json
 from decab_jax.training.metrics_log import MetricsLog
+from decab_jax.training.run_folder import MODEL
 
 # A bucket cannot append, so there each flush uploads the whole log.
 _FLUSH_SECONDS = 30
@@ -35,7 +36,7 @@ class Recorder:
     def wait(self) -> None:
         """Until the last checkpoint is whole."""
 
-    def finish(self, results: dict[str, Any]) -> None:
+    def finish(self, results: dict[str, Any], write_model: Callable[[AnyPath], None]) -> None:
         pass
 
 
@@ -80,8 +81,9 @@ class _FolderRecorder(Recorder):
     def wait(self) -> None:
         self._checkpoints.wait()
 
-    def finish(self, results: dict[str, Any]) -> None:
+    def finish(self, results: dict[str, Any], write_model: Callable[[AnyPath], None]) -> None:
         self._check_claim()
+        write_model(self._folder / MODEL)  # First, since the results vouch for it.
         if not (self._folder / "results.json").exists():
             write_json(self._folder / "results.json", results)
 

@@ -19,13 +19,14 @@ from decab_jax.training.files import write_atomically, write_json
 from decab_jax.training.lease import Held, hold_lease
 
 FORMAT_VERSION = 1
-_CONTENTS = ("config.json", "split.npz", "metrics.jsonl", "results.json", "checkpoints", "tensorboard")
+MODEL = "model"
+_CONTENTS = ("config.json", "split.npz", "metrics.jsonl", "results.json", "checkpoints", "tensorboard", MODEL)
 # Sources may move, since the fingerprint covers what they hold.
 _PLACES = ("train", "test", "unlabeled", "ood", "tfds_dir", "archives")
 # These may change between restarts.
 _MAY_CHANGE = (
     *("steps", "log_every", "eval_every", "checkpoint_every", "versions", "hardware", "class_names"),
-    *("steps_per_call", "profile_steps", "table", "stream"),
+    *("steps_per_call", "profile_steps", "table", "stream", "model.pretrained"),
     *(f"data.{name}" for name in _PLACES),
 )
 
@@ -37,7 +38,7 @@ def claim(folder: AnyPath) -> Iterator[tuple[dict[str, Any] | None, Callable[[],
         try:
             with bucket_errors_as_os_errors():
                 check = stack.enter_context(_lock(folder))
-                saved = _saved_record(folder)
+                saved = saved_record(folder)
         except (filelock.Timeout, Held) as error:
             raise InputError(
                 f"another process is training in {folder}: give this one its own --workdir"
@@ -61,7 +62,7 @@ def _lock(folder: AnyPath) -> Iterator[Callable[[], None]]:
         yield lambda: None
 
 
-def _saved_record(folder: AnyPath) -> dict[str, Any] | None:
+def saved_record(folder: AnyPath) -> dict[str, Any] | None:
     paths = (folder / name for name in _CONTENTS)
     present = [path.name for path in paths if path.exists() and (not path.is_dir() or any(path.iterdir()))]
     if not present:
@@ -78,7 +79,9 @@ def _saved_record(folder: AnyPath) -> dict[str, Any] | None:
     return record
 
 
-def make_record(settings: Mapping[str, Any], dataset: Dataset, hardware: Mapping[str, Any]) -> dict[str, Any]:
+def make_record(
+    settings: Mapping[str, Any], dataset: Dataset, encoder_fingerprint: str, hardware: Mapping[str, Any]
+) -> dict[str, Any]:
     """The contents of `config.json`."""
     libraries = ("jax", "flax", "optax", "orbax-checkpoint", "numpy")
     record = {
@@ -86,6 +89,7 @@ def make_record(settings: Mapping[str, Any], dataset: Dataset, hardware: Mapping
         **settings,
         "class_names": dataset.class_names,
         "data_fingerprint": dataset.fingerprint(),
+        "encoder_fingerprint": encoder_fingerprint,
         "hardware": hardware,
         "versions": {
             "decab_jax": decab_jax.__version__,
@@ -100,6 +104,7 @@ def essentials(record: Mapping[str, Any]) -> dict[str, Any]:
     settings = {
         **record,
         "data": {name: value for name, value in record["data"].items() if name not in _PLACES},
+        "model": {name: value for name, value in record["model"].items() if name != "pretrained"},
     }
     return {
         "images or labels": settings.pop("data_fingerprint"),
@@ -132,6 +137,8 @@ def _differences(saved: Mapping[str, Any], record: Mapping[str, Any], prefix: st
             yield from _differences(before, now, f"{field}.")
         elif field == "data_fingerprint":
             yield "the images or labels differ"
+        elif field == "encoder_fingerprint":
+            yield "the encoder or its pretrained weights differ"
         else:
             yield f"{field} was {before!r} and is now {now!r}"
 

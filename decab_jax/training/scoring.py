@@ -1,6 +1,7 @@
 """Scores a snapshot on held-out images."""
 
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ class Scorer:
         self._images, self._labels, self._groups = images, labels, groups
         self._predictor, self._mesh = predictor, mesh
         # Equal batches, so that one loop serves; the padding's predictions are dropped.
-        count = -(-len(images) // platforms.evaluation_batch(mesh))
+        count = -(-len(images) // platforms.evaluation_batch(mesh, math.prod(images.shape[1:3])))
         self._rows = np.pad(np.arange(len(images)), (0, -len(images) % (count * mesh.size))).reshape(
             count, -1
         )

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from decab_jax.augment.views import make_views
 from decab_jax.data.sampling import balanced_entries, batch_entries
 from decab_jax.evaluation.predictor import Weights
 from decab_jax.methods.composition import Method, StepResult
@@ -18,12 +17,12 @@ from decab_jax.methods.timeline import Stage
 from decab_jax.training.copies import NetworkCopies
 from decab_jax.training.diagnostics import Totals, accumulate, count_pseudo_labels
 from decab_jax.training.sharding import by_batch
-from decab_jax.training.state import Keys, Learner, TrainState, trainable
+from decab_jax.training.state import Keys, Learner, TrainState, layer_keys, trainable
 
 
 class DeviceData(NamedTuple):
-    # uint8: the labelled images followed by the pool; or by stream, the batches of the next few steps,
-    # with that of step t at t modulo their number.
+    # The labelled images followed by the pool, as uint8 or as stored views; or by stream, the batches of the
+    # next few steps, with that of step t at t modulo their number.
     images: jax.Array | Mapping[str, jax.Array]
     truth: jax.Array  # Read by the diagnostics alone, which leave labelled images unchecked.
 
@@ -68,7 +67,7 @@ def draw_batches(
         pixels = images[name][state.step % len(images[name])] if isinstance(images, Mapping) else images[rows]
         stream_key = jax.random.fold_in(jax.random.fold_in(keys.views, number), state.step)
         views = {
-            kind: make_views(pixels, kind, count, key, learner.augment, learner.predictor.normalize)
+            kind: learner.views(pixels, kind, count, key)
             for (kind, count), key in zip(
                 stream.views.items(), jax.random.split(stream_key, len(stream.views)), strict=True
             )
@@ -105,6 +104,7 @@ def _loss(
         {"params": params["network"], "batch_stats": state.weights.batch_stats},
         method=lambda network: method.loss(stage, step(network=network)),
         mutable=["batch_stats"],
+        rngs=layer_keys(state),
     )
     batch_stats = changed["batch_stats"] if stage.trains_network else state.weights.batch_stats
     return result.losses["loss"], (result, batch_stats)

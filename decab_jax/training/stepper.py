@@ -18,7 +18,7 @@ from decab_jax.training.diagnostics import Totals, zero_totals
 from decab_jax.training.feeds import Feed
 from decab_jax.training.pause import take_pause
 from decab_jax.training.sharding import replicate, replicated
-from decab_jax.training.state import Learner, TrainState
+from decab_jax.training.state import Learner, TrainState, with_pretrained
 from decab_jax.training.step import DeviceData, train_step
 
 # A CPU maps a call's working memory afresh, which can cost a third of a step, so it takes several steps
@@ -154,6 +154,8 @@ class Stepper:
             self._programs[event] = _jit(pause, self._mesh).lower(*arguments).compile()
         began = time.perf_counter()
         state = jax.block_until_ready(self._programs[event](*arguments))
+        if event.restarts:
+            state = with_pretrained(self._learner, state, self._mesh)
         return Stretch(state, so_far.totals, so_far.seconds + time.perf_counter() - began)
 
     def _steps_program(self, stage: Stage, size: int, state: TrainState, data: DeviceData) -> Any:

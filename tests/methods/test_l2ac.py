@@ -85,7 +85,7 @@ def gradients_at(name):
     method = make_method(FixMatch(threshold=THRESHOLD), L2AC(hidden=4), counts=(2, 7, 1))
     optimizer = make_optimizer(OptimizerSpec(name=name, learning_rate=RATE, weight_decay=DECAY), 1000)
     predictor = Predictor(Network(Gain(), method.heads()), method, method.task.normalize)
-    learner = Learner(predictor=predictor, augment=None, optimizer=optimizer, ema_decay=0.0)
+    learner = Learner(predictor=predictor, views=None, optimizer=optimizer, ema_decay=0.0)
     weights = Weights(network_tree(HEAD, gain=1.0), {}, {"l2ac": layers(DELTA)})
     first, second = network_tree(FIRST), network_tree(SECOND)
     moments = {"mu": first, "nu": second} if name == "adam" else {"trace": first}

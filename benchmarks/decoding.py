@@ -6,10 +6,8 @@ The temporary folder needs room for the copies, and 150 kB for each of them in t
 import argparse
 import contextlib
 import io
-import multiprocessing
 import os
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.records import describe_machine, markdown, write_record
-from benchmarks.timing import peak_host_bytes, seconds
+from benchmarks.timing import in_a_process, peak_host_bytes, seconds
 from decab_jax.data.dataset import load_dataset
 from decab_jax.data.listing import Listing, list_classes
 from decab_jax.data.spec import DataSpec
@@ -61,14 +59,8 @@ def measure(scratch: Path) -> dict[str, Any]:
     for stage in _STAGES:
         if stage == "changed":
             files[0].write_bytes(files[-1].read_bytes())
-        result[stage] = _in_a_process(measure_load, scratch / "photos", scratch / "cache")
+        result[stage] = in_a_process(measure_load, scratch / "photos", scratch / "cache")
     return result
-
-
-def _in_a_process(function: Any, *arguments: Any) -> Any:
-    """For its own peak of memory, which a child would otherwise inherit."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def _row(result: dict[str, Any]) -> dict[str, str]:
@@ -93,7 +85,7 @@ def main() -> None:
     for title, write, amount in [*sets, ("12 megapixels", write_phone_photos, options.phone_photos)]:
         with tempfile.TemporaryDirectory() as scratch:
             if amount:
-                _in_a_process(write, photos, Path(scratch) / "photos", amount)
+                in_a_process(write, photos, Path(scratch) / "photos", amount)
                 results.append({"photos": title, **measure(Path(scratch))})
     table = markdown([_row(result) for result in results])
     write_record(options.output, {**describe_machine(), "image_size": _SIZE, "results": results}, table)

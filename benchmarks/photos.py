@@ -22,6 +22,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from benchmarks.records import describe_machine, markdown, write_record
+from benchmarks.timing import in_a_process
 from decab_jax.augment.views import Normalization
 from decab_jax.config import load_config
 from decab_jax.data.inputs import open_images
@@ -140,7 +141,7 @@ def main() -> None:
     labels, piles = np.array([photo.parent.name for photo in photos]), [np.empty(0)]
     if options.junk:
         piles.append(next(iter(open_images(options.junk, 128, 128))).images[:JUNK])
-    features, results = encode(photos, flags), []
+    features, results = in_a_process(encode, photos, flags), []
     for junk in piles:
         # The first split starts with empty caches, but for the downloaded encoder.
         with tempfile.TemporaryDirectory() as cache:

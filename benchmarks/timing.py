@@ -1,10 +1,12 @@
 """How everything here is timed."""
 
 import math
+import multiprocessing
 import resource
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 _WINDOWS = 3
@@ -35,3 +37,9 @@ def rate(repeat: Callable[[int], Any], window: float) -> Rate:
 
 def peak_host_bytes() -> int:
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Linux counts KiB.
+
+
+def in_a_process(function: Any, *arguments: Any) -> Any:
+    """For its own peak of memory, which a child would otherwise inherit."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

@@ -100,6 +100,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         config.data.update(train="", test="", unlabeled="", ood="", test_share=0.0)
         if self.method:
             config.method = self.method
+        if self.encoder_variables is not None and isinstance(self.encoder, str | os.PathLike | None):
+            raise InputError("encoder_variables are for a Linen module given as the encoder")
         if isinstance(self.encoder, str | os.PathLike):
             config.model.pretrained = os.fspath(self.encoder)
         elif self.encoder is not None:

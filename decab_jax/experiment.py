@@ -23,8 +23,9 @@ from decab_jax.evaluation.predictor import Predictor
 from decab_jax.methods.composition import Method
 from decab_jax.methods.interface import PSEUDO_LABELS
 from decab_jax.methods.task import Task
-from decab_jax.models.encoders import Encoder, feature_size, fingerprint, load_encoder
+from decab_jax.models.encoders import Encoder, load_encoder
 from decab_jax.models.frozen import Embedded, embed
+from decab_jax.models.inspection import Findings, inspect_encoder
 from decab_jax.models.network import Network
 from decab_jax.training import cluster, platforms
 from decab_jax.training.features import Featurizer
@@ -62,7 +63,7 @@ class Experiment:
         # A user's own module may change while its weights do not.
         identity = self.encoder.blueprint and f"{self.encoder_fingerprint} {self.dtype}"
         featurizer = Featurizer(self.encoder, identity or None, task, settings.augment, self.mesh)
-        return featurizer.dataset(self.dataset, views, with_pool=PSEUDO_LABELS in settings.base.makes)
+        return featurizer.dataset(self.dataset, views, PSEUDO_LABELS in settings.base.makes)
 
     def feed(self) -> Feed:
         if self.streams:
@@ -86,39 +87,46 @@ def prepare(
     """
     on_cpu = (devices or platforms.local_devices())[0].platform == "cpu"
     settings = resolve(config, on_cpu=on_cpu)
-    run, mesh = settings.run, _mesh(settings, devices)
-    dtype = platforms.default_precision(mesh) if run.precision == "auto" else run.precision
+    mesh, precision = _mesh(settings, devices), settings.run.precision
+    dtype = platforms.default_precision(mesh) if precision == "auto" else precision
     encoder = config.get(OWN_ENCODER) or load_encoder(settings.model, np.dtype(dtype))
     is_sound = encoder.variables is not None or not settings.model.frozen
     require(is_sound, "model.frozen", True, "false unless the encoder is pretrained")
 
     dataset = load_dataset(settings.data, given)
     data = _with_statistics(settings.data, encoder, dataset)
-    frozen = functools.partial(jax.jit(functools.partial(embed, encoder.module)), encoder.variables)
-    task = Task(
-        class_counts=tuple(dataset.class_counts(dataset.labels)),
-        pool_size=len(dataset.pool_truth),
-        steps=run.steps,
-        labeled_batch=run.labeled_batch,
-        unlabeled_batch=run.unlabeled_batch,
-        image_shape=dataset.images.shape[1:],
-        feature_size=feature_size(encoder, dataset.images.shape[1:]),
-        normalize=Normalization(data.mean, data.std),
-        embed=frozen if settings.model.frozen else None,
-    )
-    # The number of steps may depend on the data, and methods' defaults on that.
-    task = dataclasses.replace(task, steps=resolve(config, task, on_cpu).run.steps)
+    findings = inspect_encoder(encoder, dataset.images.shape[1:])
+    make_task = functools.partial(_task, dataset, encoder, findings, Normalization(data.mean, data.std))
+    # The schedule may depend on the data, and methods' defaults on the schedule.
+    task = make_task(resolve(config, make_task(settings), on_cpu))
     settings = dataclasses.replace(resolve(config, task, on_cpu), data=data)
     _check_pool(settings, task)
     return Experiment(
         settings=settings,
         dataset=dataset,
         encoder=encoder,
-        encoder_fingerprint=fingerprint(encoder),
+        encoder_fingerprint=findings.fingerprint,
         learner=_learner(settings, task, encoder),
         groups=class_groups(task.class_counts, settings.data.groups),
-        mesh=mesh,
+        mesh=_mesh(settings, devices),
         dtype=dtype,
+    )
+
+
+def _task(
+    dataset: Dataset, encoder: Encoder, findings: Findings, normalize: Normalization, settings: Settings
+) -> Task:
+    frozen = functools.partial(jax.jit(functools.partial(embed, encoder.module)), encoder.variables)
+    return Task(
+        class_counts=tuple(dataset.class_counts(dataset.labels)),
+        pool_size=len(dataset.pool_truth),
+        steps=settings.run.steps,
+        labeled_batch=settings.run.labeled_batch,
+        unlabeled_batch=settings.run.unlabeled_batch,
+        image_shape=dataset.images.shape[1:],
+        feature_size=findings.feature_size,
+        normalize=normalize,
+        embed=frozen if settings.model.frozen else None,
     )
 
 

@@ -24,7 +24,12 @@ def to_path(name: str | os.PathLike[str]) -> AnyPath:
     # Such a name would otherwise become a local folder, and vanish with a pre-empted machine.
     if re.match(r"gs:/|\w+://", text):
         raise InputError(f"{text} is neither a local path nor gs://BUCKET/...")
-    return Path(text).expanduser()
+    return expand_home(text)
+
+
+def expand_home(name: str | os.PathLike[str]) -> Path:
+    """`Path.expanduser` fails for a name such as ~old.jpg."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def is_remote(path: AnyPath) -> bool:

@@ -17,7 +17,7 @@ from decab_jax.commands import reporting_errors, use_compilation_cache
 from decab_jax.deploy.loading import load_model
 from decab_jax.deploy.model import Predictions
 from decab_jax.errors import InputError
-from decab_jax.paths import is_remote, to_path
+from decab_jax.paths import AnyPath, expand_home, is_remote, to_path
 
 COLUMNS = ("path", "label", "confidence", "ood_score")
 
@@ -55,18 +55,26 @@ def _as_text(cell: str) -> str:
 
 def _output_path(output: str | os.PathLike[str], images: Any) -> Path:
     path = to_path(output)
-    if is_remote(path) or path.is_dir():
-        raise InputError(f"--output must be a file on this machine, not {path}")
-    if isinstance(images, str | os.PathLike) and path.resolve() == Path(images).expanduser().resolve():
+    if is_remote(path) or path.is_dir() or os.fspath(output).endswith("/"):
+        raise InputError(f"--output must be a file on this machine, not {output}")
+    if path.is_file() and path.suffix.lower() != ".csv" and not _holds_predictions(path):
+        raise InputError(f"--output would overwrite {path}, which is not a CSV")
+    if isinstance(images, str | os.PathLike) and path.resolve() == expand_home(images).resolve():
         raise InputError(f"--output would overwrite --images ({path})")
     return Path(path)
+
+
+def _holds_predictions(path: AnyPath) -> bool:
+    """Or nothing, as the file that standard output is sent to does."""
+    with path.open("rb") as file:
+        return ",".join(COLUMNS).encode().startswith(file.read(len("path,label")))
 
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[TextIO]:
     """An earlier file is replaced only by a whole one."""
     try:
-        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        if path.is_relative_to("/dev") and path.exists():  # Such as /dev/stdout.
             with _open(path) as file:
                 yield file
             return

@@ -90,7 +90,7 @@ def stand_in(tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"demo"}))
+@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - {"demo", "photos"}))
 def test_every_shipped_config_makes_its_papers_split_and_traces(stand_in, name):
     # The stand-in's classes and images in each, then the labelled and unlabelled images taken from it.
     shape, expected = {

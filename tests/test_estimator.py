@@ -1,6 +1,7 @@
 """`Classifier`, as a user of scikit-learn would call it."""
 
 import re
+import shutil
 from pathlib import Path
 
 import flax.linen as nn
@@ -90,10 +91,12 @@ def test_the_manuals_examples_run(home, monkeypatch):
 
 
 class Linen(nn.Module):
+    rate: float = 0.2
+
     @nn.compact
     def __call__(self, images, deterministic):
         x = nn.BatchNorm(use_running_average=deterministic, momentum=0.8)(nn.Dense(16)(images))
-        return nn.Dropout(0.2, deterministic=deterministic)(nn.relu(x))
+        return nn.Dropout(self.rate, deterministic=deterministic)(nn.relu(x)).reshape(len(x), -1, 16)
 
 
 class Nnx(nnx.Module):
@@ -126,6 +129,23 @@ def test_any_flax_module_trains_and_loads_without_its_code(module, tmp_path, mon
     for model in (loaded, Classifier.load(tmp_path / "again")):
         np.testing.assert_array_equal(model.predict(NEW), TRUTH)
         np.testing.assert_allclose(model.predict_proba(NEW), expected, atol=1e-5)
+
+
+def test_another_module_cannot_continue_a_run(tmp_path, monkeypatch):
+    miniature.shrink(monkeypatch)
+    own = Classifier(encoder=Linen(), overrides=SMALL | {"steps": 2}, workdir=tmp_path).fit(*training_set())
+    with pytest.raises(InputError, match="the encoder"):
+        own.set_params(encoder=Linen(rate=0.5)).fit(*training_set())
+
+
+def test_saving_needs_no_file_that_training_read(home, tmp_path):
+    reference = shutil.copy(home / "junk/0.png", tmp_path / "reference.png")
+    overrides = SMALL | {"steps": 2, "cdmad.reference": str(reference)}
+    own = Classifier(method="cdmad", encoder=home / "encoder", overrides=overrides).fit(*training_set())
+    reference.unlink()
+    own.save(tmp_path / "model")
+    loaded = Classifier.load(tmp_path / "model")
+    np.testing.assert_allclose(loaded.predict_proba(NEW), own.predict_proba(NEW), atol=1e-6)
 
 
 def test_a_module_with_variables_can_be_frozen():

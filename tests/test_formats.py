@@ -1,13 +1,17 @@
-"""Run folders saved by earlier releases."""
+"""Run folders and exports saved by earlier releases."""
 
 import json
 import shutil
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
+from decab_jax import Classifier
 from decab_jax.config import load_config
+from decab_jax.data.sources import read_source
+from decab_jax.data.spec import DataSpec
 from decab_jax.errors import InputError
 from decab_jax.run import train
 
@@ -53,3 +57,16 @@ def test_a_newer_format_is_refused(folder):
     (folder / "config.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="needs a newer decab_jax"):
         reopen(folder)
+
+
+@pytest.mark.parametrize("name", ["frozen_dinov2", "tuned_resnet", "wide_resnet"])
+def test_an_export_of_format_1_gives_its_predictions(name):
+    classifier, saved = Classifier.load(SAVED / "exports" / name), np.load(SAVED / "exports/expected.npz")
+    found = np.c_[classifier.predict_proba(saved["images"]), classifier.ood_score(saved["images"])]
+    np.testing.assert_allclose(found, saved[name], atol=1e-4)
+
+
+def test_a_run_without_a_model_predicts_what_it_scored(folder):
+    test = read_source(DataSpec(train="sklearn_digits", test="sklearn_digits"), "test")
+    accuracy = 100 * Classifier.load(folder).score(test.images, test.labels)
+    assert accuracy == pytest.approx(json.loads((folder / "results.json").read_text())["accuracy"])

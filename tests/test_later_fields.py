@@ -22,7 +22,10 @@ def check(*overrides, lacking=""):
         del (saved[section] if section else saved)[name]
     made = prepare(load_config(str(SAVED / "config.py"), [f"--config.{flag}" for flag in overrides]))
     check_can_continue(
-        SAVED / "run", with_later_fields(saved), make_record(made.settings.to_dict(), made.dataset, {}), 40
+        SAVED / "run",
+        with_later_fields(saved),
+        make_record(made.settings.to_dict(), made.dataset, "", {}),
+        40,
     )
 
 

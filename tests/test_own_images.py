@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from photo_sets import COLOURS, SMALL, flags, pictures, save, write_photos
 from safetensors.numpy import load_file
+from scripted import make_task
 from tiny_pretrained import MEAN, write_dinov2
 
 from decab_jax import export, main, predict
@@ -153,6 +154,26 @@ def test_a_refusal_leaves_earlier_predictions_alone(home, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jpg", "empty", "p.csv"]
 
 
+@pytest.mark.parametrize("output", ["new/sky/0.png", "run/results.json", "folder/"])
+def test_predictions_replace_nothing_but_a_table(home, output):
+    with pytest.raises(SystemExit, match="--output"):
+        predict.main(
+            ["--model", str(home / "run"), "--images", str(home / "new"), "--output", f"{home}/{output}"]
+        )
+
+
+def test_an_export_is_no_place_to_train(home):
+    with pytest.raises(SystemExit, match="not a run folder"):
+        train(home, home / "classifier")
+
+
+def test_outliers_that_are_none_cannot_be_told_apart(home, tmp_path):
+    for colour in COLOURS.values():
+        save(pictures(colour, 9, np.random.default_rng(3), (40, 24)), tmp_path / "alike", str(colour))
+    fields = {"method": "supervised", "steps": 2, "data.ood": tmp_path / "alike", "data.test": home / "new"}
+    assert 20 < train(home, tmp_path / "run", fields)["ood_auroc"] < 80
+
+
 def test_export_overwrites_nothing_but_itself(home, tmp_path):
     same = shutil.copytree(home / "classifier", tmp_path / "same")
     export.export(home / "run", same)
@@ -219,10 +240,12 @@ def test_photos_needs_no_pile(home, tmp_path):
 
 
 def test_photos_suits_the_device_unless_told():
-    def settings(on_cpu, *fields):
-        return resolve(load_config("photos", ["--config.data.train=x", *fields]), on_cpu=on_cpu)
+    def settings(on_cpu, *fields, labels=60):
+        return resolve(
+            load_config("photos", ["--config.data.train=x", *fields]), make_task([labels, 1]), on_cpu
+        )
 
-    assert settings(True).model.frozen
+    assert [settings(cpu, labels=n).model.frozen for cpu in (True, False) for n in (60, 6000)] == [1, 1, 1, 0]
     tuned = settings(True, "--config.model.frozen=false")
     assert (tuned.model.frozen, tuned.optimizer.encoder_rate < 1) == (False, True)
     scratch = settings(True, "--config.model.pretrained=")

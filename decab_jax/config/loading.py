@@ -11,6 +11,7 @@ from ml_collections import ConfigDict, config_flags
 
 from decab_jax.config.settings import OWN_ENCODER, add_method, default_config, own_methods
 from decab_jax.errors import InputError
+from decab_jax.paths import expand_home
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries the configs inside the package; a checkout has them beside it.
@@ -36,12 +37,14 @@ def set_fields(config: ConfigDict, fields: Mapping[str, Any]) -> None:
     for name, value in fields.items():
         try:
             config.update_from_flattened_dict({name: value})
-        except (AttributeError, KeyError, TypeError) as error:
+        except (AttributeError, KeyError) as error:
+            raise InputError(f"unknown config field {name}") from error
+        except TypeError as error:
             raise InputError(f"cannot set {name} to {value!r}: {_reason(error)}") from error
 
 
 def _read(name: str) -> ConfigDict:
-    path = shipped_configs().get(name, Path(name).expanduser())
+    path = shipped_configs().get(name, expand_home(name))
     if not path.is_file():
         raise InputError(f"config {name!r} is neither a file nor one of {', '.join(shipped_configs())}")
     try:

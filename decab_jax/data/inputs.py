@@ -5,7 +5,6 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from decab_jax.data.parallel import Item, check_headers, chunk_length, decode_al
 from decab_jax.data.photos import read_photos
 from decab_jax.data.places import local_path
 from decab_jax.errors import InputError
-from decab_jax.paths import bucket_errors_as_os_errors, to_path
+from decab_jax.paths import bucket_errors_as_os_errors, expand_home, to_path
 
 
 class Decoded(NamedTuple):
@@ -142,8 +141,7 @@ def _checked_item(item: Any, row: int) -> Item:
 
 
 def _located(items: list[Item]) -> list[Item]:
-    expand = os.path.expanduser  # `Path.expanduser` fails for a name such as ~old.jpg.
-    return [str(Path(expand(item)).absolute()) if isinstance(item, str) else item for item in items]
+    return [str(expand_home(item).absolute()) if isinstance(item, str) else item for item in items]
 
 
 def _decode_into_memory(items: np.ndarray | list[Item], size: int) -> np.ndarray:

@@ -1,12 +1,11 @@
 """One image that a setting names."""
 
-import os
-
 import numpy as np
 from PIL import Image, ImageColor
 
 from decab_jax.data.decoding import UnreadableError, decode_file
 from decab_jax.errors import InputError, require
+from decab_jax.paths import expand_home
 
 
 def read_picture(field: str, text: str, height: int, width: int) -> np.ndarray:
@@ -22,8 +21,7 @@ def read_picture(field: str, text: str, height: int, width: int) -> np.ndarray:
 
 def _read_file(field: str, text: str, height: int, width: int) -> np.ndarray:
     try:
-        # `Path.expanduser` fails for a ~user who does not exist.
-        return decode_file(os.path.expanduser(text), (height, width))  # noqa: PTH111
+        return decode_file(str(expand_home(text)), (height, width))
     except UnreadableError as error:
         if isinstance(error.__cause__, FileNotFoundError):
             colours = "white, #808080 or rgb(128, 128, 128)"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from decab_jax.data.archives import OFFICIAL_ARCHIVES
 from decab_jax.errors import InputError
-from decab_jax.paths import is_remote, to_path
+from decab_jax.paths import expand_home, is_remote, to_path
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
@@ -16,7 +16,7 @@ def local_path(source: str) -> Path:
     """An existing folder, CSV or image file."""
     if is_remote(to_path(source)):
         raise InputError("only .npz files are read from Cloud Storage: copy it to this machine")
-    path = Path(source).expanduser()
+    path = expand_home(source)
     if not source or not path.exists():
         raise InputError(f"there is no such folder or file{_where_else(path)}")
     if path.suffix.lower() in _SPREADSHEETS and path.is_file():

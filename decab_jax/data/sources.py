@@ -18,7 +18,7 @@ from decab_jax.data.photos import read_photos
 from decab_jax.data.places import could_be_tfds, is_tfds, local_path
 from decab_jax.data.spec import DataSpec
 from decab_jax.errors import InputError
-from decab_jax.paths import bucket_errors_as_os_errors, to_path
+from decab_jax.paths import bucket_errors_as_os_errors, expand_home, to_path
 
 Role = Literal["train", "test", "unlabeled", "ood"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -86,7 +86,7 @@ def _list(path: Path, role: Role, spec: DataSpec) -> Listing:
             raise InputError("it has no column named 'label'")
         return listing
     # A pile or a test set that is kept inside the labelled folder is not one of its classes.
-    others = [Path(getattr(spec, other)).expanduser().resolve() for other in ROLES if getattr(spec, other)]
+    others = [expand_home(getattr(spec, other)).resolve() for other in ROLES if getattr(spec, other)]
     inside = [other for other in others if path.resolve() in other.parents and other.is_dir()]
     return (list_classes if role in _WITH_LABELS else list_folder)(path, inside)
 

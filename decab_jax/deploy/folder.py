@@ -1,5 +1,6 @@
 """A model's folder: `model.json`, `weights.safetensors` and, in an export, `program.jaxexport`."""
 
+import functools
 import hashlib
 import json
 import os
@@ -10,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from decab_jax.deploy.model import Model
-from decab_jax.deploy.recipe import Recipe, rebuild_recipe
+from decab_jax.deploy.recipe import Named, Recipe, rebuild_recipe
 from decab_jax.errors import InputError
 from decab_jax.paths import AnyPath, bucket_errors_as_os_errors, to_path
 from decab_jax.training.files import write_atomically, write_json
@@ -58,6 +59,8 @@ def read_model(folder: AnyPath) -> Model:
         card = json.loads((folder / CARD).read_bytes())
         if (version := card["format_version"]) != FORMAT_VERSION:
             raise InputError(f"{folder} has format version {version}: it needs a newer decab_jax")
+        if missing := [key for key in ("class_names", "integer_labels", "preprocessing") if key not in card]:
+            raise KeyError(missing[0])
         weights = safetensors.numpy.load(_checked(folder, WEIGHTS, card))
         # JAX promises to read a program for only six months, so the recipe comes first.
         if card["recipe"]:
@@ -72,7 +75,11 @@ def read_model(folder: AnyPath) -> Model:
 def _program(model: Model) -> bytes:
     weights = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in model.weights.items()}
     images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *model.image_shape), np.uint8)
-    export = jax.export.export(jax.jit(model.function), platforms=("cpu", "cuda", "tpu"))
+    function = model.function
+    if isinstance(function, Recipe) and model.card["recipe"] is None:
+        # A user's own code may need to know its batch size.
+        function = jax.vmap(functools.partial(_of_one_image, function), (None, 0))
+    export = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))
     # Otherwise the program would list the paths of this machine's source files.
     limit = jax.config.values["jax_traceback_in_locations_limit"]
     jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -80,6 +87,10 @@ def _program(model: Model) -> bytes:
         return bytes(export(weights, images).serialize())
     finally:
         jax.config.update("jax_traceback_in_locations_limit", limit)
+
+
+def _of_one_image(recipe: Recipe, weights: Named, image: jax.Array) -> dict[str, jax.Array]:
+    return {name: rows[0] for name, rows in recipe(weights, image[None]).items()}
 
 
 def _checked(folder: AnyPath, name: str, card: dict[str, Any]) -> bytes:

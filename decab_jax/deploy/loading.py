@@ -44,7 +44,7 @@ def _from_checkpoint(folder: AnyPath) -> Model:
     except InputError as error:
         raise InputError(
             f"{folder} has no finished model, and its checkpoint cannot be used alone ({error}): "
-            "run its training command again"
+            "work from the folder that it was started in, or run its training command again"
         ) from error
     state = checkpoints.read(loop.blank_progress(made.learner, made.dataset, made.mesh))[0].state
     print(f"Using the checkpoint of step {state.step} of {record['steps']}.", file=sys.stderr)

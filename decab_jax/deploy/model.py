@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -33,6 +33,9 @@ class Model:
     card: dict[str, Any]  # The contents of `model.json`.
     weights: dict[str, np.ndarray]
     function: Function
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a trained model is not pickled: use Classifier's save and load")
 
     @property
     def class_names(self) -> list[str]:

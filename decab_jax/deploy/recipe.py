@@ -91,7 +91,7 @@ def describe_recipe(recipe: Recipe, blueprint: dict[str, Any] | None, dtype: str
         "encoder": blueprint,
         "frozen": recipe.frozen is not None,
         "dtype": dtype,
-        "method": [[part.name, dataclasses.asdict(part.portable())] for part in method.parts],
+        "method": [[part.name, dataclasses.asdict(part)] for part in method.parts],
         "task": {name: value for name, value in vars(method.task).items() if name != "embed"},
     }
 

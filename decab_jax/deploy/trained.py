@@ -1,5 +1,7 @@
 """From an experiment's weights to a model that stands alone."""
 
+import dataclasses
+
 import jax
 import numpy as np
 
@@ -13,6 +15,7 @@ from decab_jax.evaluation import outliers
 from decab_jax.evaluation.batches import Batched
 from decab_jax.evaluation.predictor import Snapshot
 from decab_jax.experiment import Experiment
+from decab_jax.methods.composition import Method
 
 _MOST_FOR_AUROC = 10_000
 
@@ -34,6 +37,8 @@ class Trained:
     def model(self) -> Model:
         made, predictor = self._experiment, self._experiment.learner.predictor
         task, frozen = predictor.method.task, made.encoder if made.settings.model.frozen else None
+        base, *add_ons = (part.portable() for part in predictor.method.parts)
+        predictor = dataclasses.replace(predictor, method=Method(task, base, tuple(add_ons)))
         recipe = Recipe(predictor, frozen.module if frozen else None)
         card = {
             "decab_jax": decab_jax.__version__,

@@ -114,7 +114,7 @@ class Part:
         """The test-time rule. `context` holds the averaged weights, where there is an average."""
         return logits
 
-    def portable(self) -> "Part":
+    def portable(self) -> Any:
         """What an export records: the same test-time rule, with no field that names a file."""
         return self
 

@@ -1,13 +1,9 @@
 """The `model` section of a config, and the encoder that it names."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from typing import Any
 
 import flax.linen as nn
-import jax
-import numpy as np
 from jax.typing import DTypeLike
 
 from decab_jax.errors import InputError, require, require_one_of
@@ -54,6 +50,7 @@ class Encoder:
     variables: dict[str, Any] | None = None  # What it starts from, if not at random.
     mean: tuple[float, ...] = ()  # The normalisation that those were trained with, if it is known.
     std: tuple[float, ...] = ()
+    description: str = ""  # Of a user's own module.
     is_pretrained: bool = False  # An NNX module has variables whether it is or not.
 
 
@@ -72,37 +69,6 @@ def rebuild_encoder(blueprint: dict[str, Any], dtype: DTypeLike) -> nn.Module:
     if "family" in blueprint:
         return build_encoder(blueprint, dtype)
     return make_encoder(ModelSpec(**blueprint), dtype)
-
-
-def feature_size(encoder: Encoder, image_shape: tuple[int, ...]) -> int:
-    """Also checks that the encoder and its variables fit such images."""
-    key, images = jax.random.key(0), jax.ShapeDtypeStruct((1, *image_shape), np.float32)
-    features, made = jax.eval_shape(lambda x: encoder.module.init_with_output(key, x, False), images)
-    if others := [name for name in made if name not in COLLECTIONS]:
-        raise InputError(f"the encoder may keep only {' and '.join(COLLECTIONS)}, not {others[0]}")
-    need = {name: leaf.shape for name, leaf in _leaves(made).items()}
-    have = {name: leaf.shape for name, leaf in _leaves(encoder.variables or made).items()}
-    if wrong := sorted(name for name in have.keys() | need.keys() if have.get(name) != need.get(name)):
-        raise InputError(
-            f"the encoder's variables do not fit it at this image size: {wrong[0]} is "
-            f"{have.get(wrong[0], 'missing')} and should be {need.get(wrong[0], 'absent')}"
-        )
-    return features.shape[-1]
-
-
-def fingerprint(encoder: Encoder) -> str:
-    """Of what the config does not say of it, wherever it came from."""
-    if encoder.variables is None:
-        return "" if encoder.blueprint else "own"
-    digest = hashlib.sha256(json.dumps(encoder.blueprint, sort_keys=True).encode())
-    for leaf in jax.tree.leaves(encoder.variables):
-        digest.update(np.ravel(leaf).view(np.uint8).data)
-    return digest.hexdigest()
-
-
-def _leaves(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def make_encoder(spec: ModelSpec, dtype: DTypeLike) -> nn.Module:

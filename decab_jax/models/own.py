@@ -1,6 +1,7 @@
 """Makes an encoder of a user's own Flax module, Linen or NNX."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,10 @@ def own_encoder(module: Any, variables: Mapping[str, Any] | None = None) -> Enco
     """`variables` are trained ones, for a Linen module. An NNX module holds its own."""
     if isinstance(module, nn.Module):
         wrapped = None if variables is None else {name: {"own": tree} for name, tree in variables.items()}
-        return Encoder(_FromLinen(module), None, _checked(wrapped), is_pretrained=variables is not None)
+        fields = re.sub(r" at 0x\w+", "", repr(module))
+        return Encoder(
+            _FromLinen(module), None, _checked(wrapped), description=fields, is_pretrained=bool(wrapped)
+        )
     from flax import nnx  # Slow to import.
 
     if not isinstance(module, nnx.Module) or variables is not None:
@@ -30,7 +34,7 @@ def own_encoder(module: Any, variables: Mapping[str, Any] | None = None) -> Enco
             "an encoder must be a Flax Linen module, with or without variables, or an NNX module without, "
             f"not {type(module).__name__}"
         )
-    return Encoder(_FromNNX(module), None, _nnx_variables(module))
+    return Encoder(_FromNNX(module), None, _nnx_variables(module), description=type(module).__name__)
 
 
 def _checked(variables: Any) -> Any:

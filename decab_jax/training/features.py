@@ -52,37 +52,38 @@ class Featurizer:
             out_shardings=by_batch(mesh.local_mesh),
         )
 
-    def dataset(self, dataset: Dataset, views: StoredViews, with_pool: bool) -> Dataset:
+    def dataset(self, dataset: Dataset, views: StoredViews, trains_on_pool: bool) -> Dataset:
         """With features for images: a row of views for a training image, and the plain one for others."""
-        used = len(dataset.images) if with_pool else len(dataset.labels)
+        augmented = len(dataset.images) if trains_on_pool else len(dataset.labels)
         held_out = dataset.validation_images, dataset.test_images
         bar = tqdm(
             desc="Encoding",
-            total=used * len(views.kinds) + sum(map(len, held_out)),
+            total=augmented * (len(views.kinds) - 1) + sum(map(len, (dataset.images, *held_out))),
             unit=" views",
             disable=not is_lead(),
             delay=1,
             mininterval=0.2 if sys.stderr.isatty() else 10,
         )
         with bar, _store(self._file) as store:
-            training = self._features(dataset.images, used, views.kinds, store, bar)
+            training = self._features(dataset.images, augmented, views.kinds, store, bar)
             validation, test = (self._features(x, len(x), ["plain"], store, bar)[:, 0] for x in held_out)
         return dataclasses.replace(dataset, images=training, validation_images=validation, test_images=test)
 
     def _features(
-        self, images: Images, used: int, kinds: Sequence[str], store: sqlite3.Connection, bar: tqdm
+        self, images: Images, augmented: int, kinds: Sequence[str], store: sqlite3.Connection, bar: tqdm
     ) -> np.ndarray:
+        """Only the first `augmented` images need more than their plain view."""
         features = np.zeros((len(images), len(kinds), 1, 1, self._feature_size), np.float32)
         count = _BATCHES_PER_WRITE * self._batched.size
-        for start in range(0, used, count):
-            rows = np.arange(start, min(start + count, used))
+        for start in range(0, len(images), count):
+            rows = np.arange(start, min(start + count, len(images)))
             pixels = np.ascontiguousarray(images[rows])
             digests = [_digest(image.data) for image in pixels]
-            for column, kind in enumerate(kinds):
+            for column, kind in enumerate(kinds if start < augmented else kinds[:1]):
                 view = "" if kind == "plain" else f"{kind} {kinds[:column].count(kind)} {self._augment}"
                 keys = [_digest(digest + view.encode()) for digest in digests]
                 features[rows, column, 0, 0] = self._look_up(pixels, kind, keys, store)
-                bar.update(len(rows))
+                bar.update(min(len(rows), augmented - start) if column else len(rows))
         return features
 
     def _look_up(self, pixels: np.ndarray, kind: str, keys: list[bytes], store: sqlite3.Connection) -> list:

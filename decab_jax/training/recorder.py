@@ -83,8 +83,10 @@ class _FolderRecorder(Recorder):
 
     def finish(self, results: dict[str, Any], write_model: Callable[[AnyPath], None]) -> None:
         self._check_claim()
-        write_model(self._folder / MODEL)  # First, since the results vouch for it.
-        if not (self._folder / "results.json").exists():
+        is_finished = (self._folder / "results.json").exists()
+        if not (is_finished and (self._folder / MODEL / "model.json").exists()):
+            write_model(self._folder / MODEL)  # First, since the results vouch for it.
+        if not is_finished:
             write_json(self._folder / "results.json", results)
 
     def close(self) -> None:

@@ -20,7 +20,15 @@ from decab_jax.training.lease import Held, hold_lease
 
 FORMAT_VERSION = 1
 MODEL = "model"
-_CONTENTS = ("config.json", "split.npz", "metrics.jsonl", "results.json", "checkpoints", "tensorboard", MODEL)
+_CONTENTS: tuple[str, ...] = (
+    "config.json",
+    "split.npz",
+    "metrics.jsonl",
+    "results.json",
+    "checkpoints",
+    "tensorboard",
+)
+_CONTENTS += (MODEL, "model.json")  # The last is an export's, which would hide the run's own model.
 # Sources may move, since the fingerprint covers what they hold.
 _PLACES = ("train", "test", "unlabeled", "ood", "tfds_dir", "archives")
 # These may change between restarts.

@@ -48,7 +48,7 @@ def test_after_the_warm_up_the_blank_images_logits_leave_the_targets_and_nothing
 def test_prediction_subtracts_the_normalised_references_logits_in_evaluation_mode(reference, blank):
     method = make_method(FixMatch(), CDMAD(reference=reference), counts=(1, 7, 2))
     network = TwoModes({"classifier": lambda h: h * SCALE[None]})
-    logits = jax.jit(lambda: method.predict(network, {}, method.init_memory(), WEAK))()
+    logits = jax.jit(lambda: method.predict(network, {}, method.init_memory(), 3 * WEAK))()
     np.testing.assert_allclose(logits, 3 * SCALE * (WEAK - blank), atol=1e-5)
 
 

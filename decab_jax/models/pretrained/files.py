@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from decab_jax.errors import InputError
+from decab_jax.paths import expand_home
 
 _WEIGHTS = "model.safetensors"
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -52,7 +53,7 @@ def _in_float32(file: safe_open, name: str) -> np.ndarray:
 
 
 def _find(model: str, file: str) -> Path | None:
-    folder = Path(model).expanduser()
+    folder = expand_home(model)
     if folder.is_dir():
         return folder / file if (folder / file).exists() else None
     if folder.exists():

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import csv
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from decab_jax.cells import for_spreadsheets
 from decab_jax.commands import reporting_errors, use_compilation_cache
 from decab_jax.deploy.loading import load_model
 from decab_jax.deploy.model import Predictions
@@ -44,13 +44,8 @@ def write_predictions(
 def _rows(chunk: Predictions, classes: Sequence[str], probabilities: bool) -> Iterator[list[str]]:
     for place, (name, row, ood_score) in enumerate(zip(*chunk[:3], strict=True)):
         numbers = [row.max(), ood_score, *(row if probabilities else ())]
-        cells = [_as_text(classes[row.argmax()]), *(f"{number:.6f}" for number in numbers)]
-        yield [_as_text(name), *([""] * len(cells) if place in chunk.errors else cells)]
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run it as a formula."""
-    return f"'{cell}" if re.match(r"[-=+@\t\r]", cell) else cell
+        cells = [for_spreadsheets(classes[row.argmax()]), *(f"{number:.6f}" for number in numbers)]
+        yield [for_spreadsheets(name), *([""] * len(cells) if place in chunk.errors else cells)]
 
 
 def _output_path(output: str | os.PathLike[str], images: Any) -> Path:

@@ -64,8 +64,11 @@ def train_model(
         schedule = loop.Schedule(run.steps, run.log_every, run.eval_every, run.checkpoint_every)
         progress = loop.fit(learner, stepper, progress, schedule, periodic, recorder)
         trained = Trained(experiment, run.steps, jax.device_get(learner.snapshot(progress.state)))
-        results, model = _results(experiment, progress, test, trained.ood_auroc()), trained.model()
-        recorder.finish(results, functools.partial(write_model, model, with_program=False))
+        model, evidence = trained.model(), trained.evidence()
+        results = _results(experiment, progress, test, evidence.ood_auroc() if test else None)
+        recorder.finish(
+            results, evidence.to_bytes(), functools.partial(write_model, model, with_program=False)
+        )
     return results, model
 
 

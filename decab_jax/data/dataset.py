@@ -1,7 +1,7 @@
 """From the config's sources to the arrays that a run trains and scores on."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
@@ -44,6 +44,9 @@ class Dataset:
     test_images: Images
     test_labels: np.ndarray  # Empty if there is no test set.
     remarks: tuple[str, ...] = ()  # Sentences on what was held out or left out.
+    paths: Sequence[str] = ()  # Of `images`, with "" for one that has no file.
+    validation_paths: Sequence[str] = ()
+    test_paths: Sequence[str] = ()
     integer_labels: bool = False  # Whether `class_names` spell out the integers that the source gave.
 
     def class_counts(self, labels: np.ndarray) -> list[int]:
@@ -113,11 +116,12 @@ def load_dataset(spec: DataSpec, given: Mapping[str, ImageSet] = MappingProxyTyp
         remarks += leaks.describe(split, train_labels, found)
         split, extra_rows = leaks.clean_pool(split, found)
     extra_truth = _pool_truth(extra, train, classes)[extra_rows]
+    own_rows = np.concatenate([split.labeled, split.unlabeled])
     return Dataset(
         class_names=names,
         split=split,
         images=select(
-            (train.images, np.concatenate([split.labeled, split.unlabeled])),
+            (train.images, own_rows),
             (extra.images, extra_rows),
             (outliers.images, split.ood),
         ),
@@ -128,8 +132,15 @@ def load_dataset(spec: DataSpec, given: Mapping[str, ImageSet] = MappingProxyTyp
         test_images=test_images,
         test_labels=test_labels,
         remarks=tuple(remarks),
+        paths=[*_paths(train, own_rows), *_paths(extra, extra_rows), *_paths(outliers, split.ood)],
+        validation_paths=_paths(train, split.validation),
+        test_paths=_paths(test, np.arange(len(test_labels))) if spec.test else _paths(train, split.test),
         integer_labels=classes.dtype.kind == "i" and not train.label_names,
     )
+
+
+def _paths(source: ImageSet, rows: np.ndarray) -> list[str]:
+    return [""] * len(rows) if source.paths is None else source.paths[rows].tolist()
 
 
 def _read_sources(spec: DataSpec, given: Mapping[str, ImageSet]) -> dict[str, ImageSet]:
@@ -163,7 +174,8 @@ def _labeled_part(test: ImageSet) -> ImageSet:
     if not len(rows):
         raise InputError("data.test has no labelled images")
     warn(f"data.test: leaving out {counted(len(test.labels) - len(rows), 'unlabelled image')}")
-    return ImageSet(select((test.images, rows)), test.labels[rows], test.label_names, test.digests[rows])
+    images, paths = select((test.images, rows)), None if test.paths is None else test.paths[rows]
+    return ImageSet(images, test.labels[rows], test.label_names, test.digests[rows], paths)
 
 
 def _test_labels(test: ImageSet, train: ImageSet, classes: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ class ImageSet(NamedTuple):
     labels: np.ndarray | None = None  # (N,) integers or strings
     label_names: tuple[str, ...] = ()  # Of the integers 0, 1, …, where the source has them.
     digests: np.ndarray | None = None  # (N,) uint64, equal for identical images.
+    paths: np.ndarray | None = None  # (N,) of their files, where they have any.
 
     @property
     def is_own(self) -> bool:

@@ -32,6 +32,7 @@ def read_photos(paths: list[str], labels: np.ndarray | None, size: int, *, key: 
         if not readable.any():
             raise InputError("none of its images can be read")
         found = shelf.take([stamp for stamp in stamps if stamp in shelf])
+    found = found._replace(paths=np.array([printable(path) for path in paths], object)[readable])
     if labels is None:
         return found
     if lost := sorted({str(x) for x in np.setdiff1d(labels, labels[readable]).tolist()} - {UNLABELED}):

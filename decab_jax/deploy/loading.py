@@ -23,12 +23,14 @@ def load_model(name: str | os.PathLike[str]) -> Model:
             # A run that has been lengthened has set its results aside, and its model is out of date.
             if (folder / run_folder.MODEL / CARD).exists() and (folder / "results.json").exists():
                 return read_model(folder / run_folder.MODEL)
-            return _from_checkpoint(folder)
+            model = from_checkpoint(folder).model()
+            print(f"Using the checkpoint of step {model.card['step']}.", file=sys.stderr)
+            return model
     except OSError as error:
         raise InputError(f"the model in {folder} cannot be read: {error}") from error
 
 
-def _from_checkpoint(folder: AnyPath) -> Model:
+def from_checkpoint(folder: AnyPath) -> Trained:
     """Changes nothing, since the run may be training."""
     checkpoints = Checkpoints(folder / "checkpoints")
     if not (folder / "config.json").exists() or not checkpoints.steps():
@@ -47,5 +49,4 @@ def _from_checkpoint(folder: AnyPath) -> Model:
             "work from the folder that it was started in, or run its training command again"
         ) from error
     state = checkpoints.read(loop.blank_progress(made.learner, made.dataset, made.mesh))[0].state
-    print(f"Using the checkpoint of step {state.step} of {record['steps']}.", file=sys.stderr)
-    return Trained(made, int(state.step), made.learner.snapshot(state)).model()
+    return Trained(made, int(state.step), made.learner.snapshot(state))

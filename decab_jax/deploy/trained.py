@@ -1,6 +1,7 @@
-"""From an experiment's weights to a model that stands alone."""
+"""From an experiment's weights to a model that stands alone, and to the evidence on it."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -13,11 +14,10 @@ from decab_jax.deploy.model import Model
 from decab_jax.deploy.recipe import Recipe, describe_recipe, name_weights
 from decab_jax.evaluation import outliers
 from decab_jax.evaluation.batches import Batched
-from decab_jax.evaluation.predictor import Snapshot
+from decab_jax.evaluation.evidence import Evidence, Judged, Shown, gather
+from decab_jax.evaluation.predictor import Predictor, Snapshot
 from decab_jax.experiment import Experiment
 from decab_jax.methods.composition import Method
-
-_MOST_FOR_AUROC = 10_000
 
 
 class Trained:
@@ -26,13 +26,14 @@ class Trained:
     def __init__(self, experiment: Experiment, step: int, snapshot: Snapshot) -> None:
         self._experiment, self._step, self._snapshot = experiment, step, snapshot
         learner, data = experiment.learner, experiment.inputs
-        self._encode = jax.jit(learner.predictor.features)
+        self._read = jax.jit(functools.partial(_read, learner.predictor))
         self._batched = Batched(snapshot, experiment.mesh, learner.predictor.method.task.input_shape)
         # Of stored views, the first is the image as it is.
         is_stored = isinstance(data.images, np.ndarray) and isinstance(learner.views, StoredViews)
         self._images = np.asarray(data.images)[:, 0] if is_stored else data.images
         rows = outliers.prototype_rows(data.labels)
-        self._prototypes = outliers.class_prototypes(self._features(self._images, rows), data.labels[rows])
+        features = self._batched(self._read, self._images, rows=rows)[0]
+        self._prototypes = outliers.class_prototypes(features, data.labels[rows])
 
     def model(self) -> Model:
         made, predictor = self._experiment, self._experiment.learner.predictor
@@ -56,18 +57,36 @@ class Trained:
         weights = name_weights(predictor, self._snapshot, self._prototypes, frozen and frozen.variables)
         return Model(card, weights, recipe)
 
-    def ood_auroc(self) -> float | None:
-        """How well the OOD score tells the pool's known outliers from the test images."""
-        data = self._experiment.inputs
-        known = len(data.labels) + np.flatnonzero(data.pool_truth == OOD)
-        if not (len(known) and len(data.test_labels)):
-            return None
-        test = self._ood_scores(data.test_images, np.arange(len(data.test_labels)))
-        return outliers.auroc(test, self._ood_scores(self._images, known))
+    def evidence(self, most: int = 10_000, on_test: bool = True) -> Evidence:
+        """On up to `most` each of the held-out images, the pool's known outliers and its other images.
 
-    def _ood_scores(self, images: Images, rows: np.ndarray) -> np.ndarray:
-        features = self._features(images, outliers.spread(rows, _MOST_FOR_AUROC))
-        return np.asarray(jax.jit(outliers.ood_scores)(features, self._prototypes))
+        The held-out ones are the test set or the validation set, whichever there is if not both.
+        """
+        data, inputs = self._experiment.dataset, self._experiment.inputs
+        is_test = len(data.test_labels) > 0 and (on_test or not len(data.validation_labels))
+        split = "test" if is_test else "validation"
+        labels, images, paths = (getattr(data, f"{split}_{name}") for name in ("labels", "images", "paths"))
+        # By class, so that each keeps its share.
+        rows = np.sort(outliers.spread(np.argsort(labels, kind="stable"), most))
+        held_out, features = self._judge(getattr(inputs, f"{split}_images"), rows, labels[rows])
 
-    def _features(self, images: Images, rows: np.ndarray) -> np.ndarray:
-        return self._batched(self._encode, images, rows=rows)
+        kinds = (np.flatnonzero(kind) for kind in (data.pool_truth != OOD, data.pool_truth == OOD))
+        places = np.concatenate([outliers.spread(kind, most) for kind in kinds])
+        pool, _ = self._judge(self._images, len(data.labels) + places, data.pool_truth[places])
+        shown = Shown(held_out, images, paths), Shown(pool, data.images, data.paths)
+        return gather(self._step, split, shown[0], features, shown[1], data.class_counts(data.labels))
+
+    def _judge(self, images: Images, rows: np.ndarray, truth: np.ndarray) -> tuple[Judged, np.ndarray]:
+        if not len(rows):
+            return Judged(rows, truth, rows, np.empty(0), np.empty(0)), np.empty(
+                (0, self._prototypes.shape[1])
+            )
+        features, predicted, confidence = self._batched(self._read, images, rows=rows)
+        scores = np.asarray(jax.jit(outliers.ood_scores)(features, self._prototypes))
+        return Judged(rows, truth, predicted, confidence, scores), features
+
+
+def _read(predictor: Predictor, snapshot: Snapshot, images: jax.Array) -> tuple[jax.Array, ...]:
+    features = predictor.features(snapshot, images)
+    logits = predictor.logits(snapshot, features)
+    return features, logits.argmax(axis=-1), jax.nn.softmax(logits).max(axis=-1)

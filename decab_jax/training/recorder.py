@@ -13,7 +13,7 @@ from decab_jax.paths import AnyPath, bucket_errors_as_os_errors, is_remote
 from decab_jax.training.checkpoints import Checkpoints, Progress
 from decab_jax.training.files import write_atomically, write_json
 from decab_jax.training.metrics_log import MetricsLog
-from decab_jax.training.run_folder import MODEL
+from decab_jax.training.run_folder import EVIDENCE, MODEL
 
 # A bucket cannot append, so there each flush uploads the whole log.
 _FLUSH_SECONDS = 30
@@ -36,7 +36,9 @@ class Recorder:
     def wait(self) -> None:
         """Until the last checkpoint is whole."""
 
-    def finish(self, results: dict[str, Any], write_model: Callable[[AnyPath], None]) -> None:
+    def finish(
+        self, results: dict[str, Any], evidence: bytes, write_model: Callable[[AnyPath], None]
+    ) -> None:
         pass
 
 
@@ -81,11 +83,15 @@ class _FolderRecorder(Recorder):
     def wait(self) -> None:
         self._checkpoints.wait()
 
-    def finish(self, results: dict[str, Any], write_model: Callable[[AnyPath], None]) -> None:
+    def finish(
+        self, results: dict[str, Any], evidence: bytes, write_model: Callable[[AnyPath], None]
+    ) -> None:
         self._check_claim()
         is_finished = (self._folder / "results.json").exists()
         if not (is_finished and (self._folder / MODEL / "model.json").exists()):
-            write_model(self._folder / MODEL)  # First, since the results vouch for it.
+            write_model(self._folder / MODEL)  # First, since the results vouch for these.
+        if not (is_finished and (self._folder / EVIDENCE).exists()):
+            write_atomically(self._folder / EVIDENCE, evidence)
         if not is_finished:
             write_json(self._folder / "results.json", results)
 

@@ -19,7 +19,7 @@ from decab_jax.training.files import write_atomically, write_json
 from decab_jax.training.lease import Held, hold_lease
 
 FORMAT_VERSION = 1
-MODEL = "model"
+MODEL, EVIDENCE = "model", "evidence.npz"
 _CONTENTS: tuple[str, ...] = (
     "config.json",
     "split.npz",
@@ -28,13 +28,13 @@ _CONTENTS: tuple[str, ...] = (
     "checkpoints",
     "tensorboard",
 )
-_CONTENTS += (MODEL, "model.json")  # The last is an export's, which would hide the run's own model.
+_CONTENTS += (MODEL, EVIDENCE, "model.json")  # The last is an export's, which would hide the run's own model.
 # Sources may move, since the fingerprint covers what they hold.
 _PLACES = ("train", "test", "unlabeled", "ood", "tfds_dir", "archives")
 # These may change between restarts.
 _MAY_CHANGE = (
     *("steps", "log_every", "eval_every", "checkpoint_every", "versions", "hardware", "class_names"),
-    *("steps_per_call", "profile_steps", "table", "stream", "model.pretrained"),
+    *("steps_per_call", "profile_steps", "table", "stream", "model.pretrained", "counts"),
     *(f"data.{name}" for name in _PLACES),
 )
 
@@ -96,6 +96,7 @@ def make_record(
         "format_version": FORMAT_VERSION,
         **settings,
         "class_names": dataset.class_names,
+        "counts": dataset.counts(),
         "data_fingerprint": dataset.fingerprint(),
         "encoder_fingerprint": encoder_fingerprint,
         "hardware": hardware,

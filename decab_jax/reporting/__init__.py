@@ -1,0 +1,1 @@
+"""One page about some runs: tables, figures and findings."""

@@ -45,6 +45,7 @@ def train_model(
         record = run_folder.make_record(
             experiment.settings.to_dict(), dataset, experiment.encoder_fingerprint, hardware
         )
+        record["derived"] = [f"data.{name}" for name in ("mean", "std") if not config.data[name]]
     cluster.require_agreement({**run_folder.essentials(record), "devices": [hardware, experiment.streams]})
     recorder, progress = Recorder(), loop.blank_progress(learner, dataset, mesh)
 

@@ -72,6 +72,41 @@ def test_runs_are_grouped_by_their_images_and_not_by_where_those_lie(tmp_path):
     ]
 
 
+def test_no_two_settings_share_a_row_or_a_label(tmp_path):
+    changes = [
+        ("data.mean=(0.1,0.1,0.1)", "seed=1"),
+        ("data.ood_share=0", "decab.cat=false"),
+        ("data.seed=3",),
+        (),
+    ]
+    for number, fields in enumerate(changes):
+        write_run(tmp_path / str(number), "cifar10_cpu", *fields)
+    write_run(tmp_path / "own", "cifar10_cpu", "seed=2", encoder_fingerprint="abcdef12")
+    write_run(tmp_path / "other", "cifar10_cpu", "data.seed=4", names=["x", "y"])
+    rows = compared(tmp_path)
+    assert sorted(row["Seeds"] for row in rows) == ["1", "1", "1", "1", "2"]
+    assert len({row["Setting"] for row in rows}) == 5
+    assert any("ood_share=0" in row["Setting"] and "decab.cat=False" in row["Setting"] for row in rows)
+
+
+def test_an_own_encoder_is_not_the_papers(tmp_path):
+    (run,) = find_runs([write_run(tmp_path / "run", encoder_fingerprint="abc")])
+    assert judge(run)[:2] == (("other settings",), None)
+
+
+def test_a_new_generation_is_not_a_collapse(tmp_path):
+    log = [train_line(1000, [9] * 10), train_line(2010, [0] * 10, acceptance=0.0)]
+    folder = write_run(tmp_path / "run", "cifar10_tin", "method=crest", "steps=4000", log=log, finished=False)
+    assert findings(*find_runs([folder]), None) == []
+
+
+@pytest.mark.parametrize("name", ["config.json", "results.json", "metrics.jsonl"])
+def test_a_damaged_file_is_named(tmp_path, name):
+    (write_run(tmp_path / "run") / name).write_text('{"format_version": 1}\n')
+    with pytest.raises(SystemExit, match=name):
+        report.main([str(tmp_path / "run"), "--output", str(tmp_path / "r.html")])
+
+
 def test_an_unfinished_run_stands_apart_with_its_latest_scores(tmp_path):
     write_run(tmp_path / "a", "cifar10_tin", "seed=1")
     log = [{"step": 500, "split": "validation", "balanced_accuracy": 33.0}, train_line(600, [1] * 10)]
@@ -80,7 +115,7 @@ def test_an_unfinished_run_stands_apart_with_its_latest_scores(tmp_path):
     done, running = compared(tmp_path)
     assert (done["Balanced accuracy"], running["Balanced accuracy"]) == ("50.0", "33.0")
     assert (done["Published (not ours)"][:5], running["Published (not ours)"]) == ("75.41", "")
-    assert running["Notes"] == "unfinished: step 600 of 250,000; validation scores at step 500"
+    assert running["Notes"] == "unfinished: seed 7, step 600; validation scores at step 500"
 
 
 @pytest.mark.parametrize(
@@ -90,6 +125,7 @@ def test_an_unfinished_run_stands_apart_with_its_latest_scores(tmp_path):
         (["cifar10_lsun", "seed=3", "method=daso", "log_every=7"], 71.94, ()),
         (["cifar10_tin", "decab.ssr=false", "decab.ppr=false"], 73.9, ()),
         (["cifar10_lla"], 84.8, ()),
+        (["cifar10_lla", "data.unlabeled_imbalance=100"], 84.8, ()),
         (["cifar10_lla", "data.unlabeled_imbalance=1", "method=remixmatch+lla"], 90.4, ()),
         (["cifar10_tin", "method=simpro"], None, ()),
         (["cifar10_tin", "steps=25000"], None, ("shorter schedule",)),
@@ -145,7 +181,7 @@ RIGHT = judged(range(10), range(10))
 def test_trouble_is_put_in_words(tmp_path, last, held_out, said):
     log = [train_line(100, [9] * 10), last]
     (run,) = find_runs([write_run(tmp_path / "run", log=log, evidence=make_evidence(held_out))])
-    assert [said in finding for finding in findings(run)] == ([True] if said else [])
+    assert [said in finding for finding in findings(run, run.evidence)] == ([True] if said else [])
 
 
 def test_the_figures_count_what_they_say(tmp_path):

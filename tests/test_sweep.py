@@ -42,7 +42,8 @@ def test_machines_share_every_run_once_and_seeds_come_last():
         ("--config demo --vary lla.delta", "its values"),
         ("--config demo --vary lla.detla 0 1", "lla.detla"),
         ("--config demo --vary lla.delta 0 -1", "lla.delta"),
-        ("--config demo --seeds 1 2 --config.seed=3", "sets seed itself"),
+        ("--config demo --seeds 1 2 --config.seed=3", "set seed twice"),
+        ("--table lla-cifar10 --vary data.labeled_imbalance 10", "twice"),
         ("--config demo --shard 0/2", "--shard"),
         ("--table decab-cifar10 --methods simpro", "no row simpro"),
     ],
@@ -51,6 +52,13 @@ def test_a_sweep_that_cannot_work_is_refused_before_it_starts(tmp_path, argument
     with pytest.raises(SystemExit, match=cause):
         sweep.main([*arguments.split(), "--workdir", str(tmp_path / "sweep")])
     assert not (tmp_path / "sweep").exists()
+
+
+def test_the_same_run_is_planned_once():
+    jobs = plan(grid(["demo"], ["crest", "fixmatch+crest", "lla"], {"lla.delta": ["0", "0.1"]}), [0], [])
+    assert [job.name.removeprefix("demo-fixmatch+") for job in jobs] == [
+        *("crest-seed0", "lla-lla.delta=0-seed0", "lla-lla.delta=0.1-seed0")
+    ]
 
 
 def test_a_run_is_finished_only_with_the_sweeps_settings(tmp_path):

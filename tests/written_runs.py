@@ -28,6 +28,8 @@ def write_run(folder, config="cifar10_tin", *fields, score=50.0, names=None, log
     record = {
         **{"format_version": 1, **settings, "class_names": names, "counts": counts},
         "data_fingerprint": changes.get("data_fingerprint", json.dumps(settings["data"])),
+        "derived": [f"data.{name}" for name in ("mean", "std") if not loaded.data[name]],
+        "encoder_fingerprint": changes.get("encoder_fingerprint", ""),
         "hardware": {"devices": 1, "kind": "cpu", "dtype": "float32"},
     }
     scores = dict.fromkeys(("balanced_accuracy", "geometric_mean", "head", "medium", "tail"), score)

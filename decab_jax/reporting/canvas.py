@@ -29,6 +29,19 @@ STYLE: Any = {
 }
 # Okabe and Ito's palette, without its yellow. Shapes and dashes say the same again.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+# For up to twelve classes among each other: Tol's muted scheme, and then black and two of the above.
+CLASS_COLOURS: tuple[str, ...] = (
+    "#332288",
+    "#88CCEE",
+    "#44AA99",
+    "#117733",
+    "#999933",
+    "#DDCC77",
+    "#CC6677",
+    "#882255",
+    "#AA4499",
+)
+CLASS_COLOURS += ("#000000", "#D55E00", "#0072B2")
 _MARKERS, _DASHES = "osD^vP*X<>hp", ("-", "--", "-.", ":")
 MOST_NAMED = 20  # With more classes, axes show their ranks.
 _COLUMNS, _LONGEST_NAME = 3, 14

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -12,8 +12,7 @@ from decab_jax.reporting.runs import Run
 
 SOURCES = ("data.train", "data.test", "data.unlabeled", "data.ood")
 _SEEDS = ("seed", "data.seed")
-# These follow from the data, or stand for it.
-_DERIVED = ("data.mean", "data.std", "data_fingerprint", "encoder_fingerprint")
+_FINGERPRINTS = ("data_fingerprint", "encoder_fingerprint")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +30,7 @@ class Group:
 
     @property
     def title(self) -> str:
-        unfinished = (
-            "" if self.first.results else f"seed {self.first.fields['seed']}, step {self.first.step:,}"
-        )
+        unfinished = "" if self.first.results else f"{self.first.seeds}, step {self.first.step:,}"
         details = ", ".join(filter(None, (self.setting, unfinished)))
         return f"{self.method} ({details})" if details else self.method
 
@@ -68,36 +65,37 @@ def _comparable(runs: Sequence[Run]) -> list[dict[str, Any]]:
         fields = run.fields | sources.setdefault(
             run.fields["data_fingerprint"], {name: run.fields[name] for name in SOURCES}
         )
-        own = {name: value for name, value in fields.items() if name not in (*_SEEDS, *_DERIVED)}
-        data = {name: value for name, value in own.items() if name.startswith("data.")}
-        seen = editions[json.dumps([data, fields["data.seed"]], sort_keys=True)]
+        own = {name: value for name, value in fields.items() if name not in (*_SEEDS, *_FINGERPRINTS)}
+        data = {name: fields[name] for name in (*own, "data.seed") if name.startswith("data.")}
+        seen = editions[json.dumps([data, run.record["class_names"]], sort_keys=True)]
         if fields["data_fingerprint"] not in seen:
             seen.append(fields["data_fingerprint"])
         own["data.edition"] = seen.index(fields["data_fingerprint"]) + 1
         own["model.weights"] = fields["encoder_fingerprint"][:6]
-        # Measured statistics differ with the split's seed; given ones are a setting like any other.
-        if len({other.fields["data.seed"] for other in runs}) == 1:
-            own["data.normalisation"] = [fields["data.mean"], fields["data.std"]]
-        comparable.append(own)
+        comparable.append(own | {"classes": run.record["class_names"]})
     return comparable
 
 
-def _setting(own: dict[str, Any], everyone: Iterable[dict[str, Any]]) -> str:
-    """Data, model and length are compared with all groups; the rest, which methods set, within a method."""
-    others = list(everyone)
-    shared = [name for name in own if name.startswith(("data.", "model.")) or name == "steps"]
-    apart = [name for name in shared if any(other.get(name) != own[name] for other in others)]
-    rivals = [other for other in others if all(other.get(x) == own[x] for x in ("method", *shared))]
-    apart += [name for name in own if any(rival.get(name) != own[name] for rival in rivals)]
-    for implied, prefix in (("data.normalisation", "data."), ("model.weights", "model.")):
-        if any(name.startswith(prefix) and name != implied for name in apart):
-            apart = [name for name in apart if name != implied]
-    return ", ".join(f"{name.removeprefix('data.')}={_short(name, own[name], others)}" for name in apart)
+def _setting(own: dict[str, Any], everyone: Collection[dict[str, Any]]) -> str:
+    """Among groups with the same classes. Methods choose their own optimisers and length."""
+    others = [other for other in everyone if other["classes"] == own["classes"]]
+    rivals = [other for other in others if other["method"] == own["method"]]
+
+    def differs(name: str) -> bool:
+        is_shared = name.startswith(("data.", "model."))
+        among = others if is_shared else rivals
+        if name == "model.weights":  # Only where no other field tells the encoders apart.
+            among = [x for x in others if x["model.pretrained"] == own["model.pretrained"]]
+        return any(other.get(name) != own[name] for other in among)
+
+    apart = [f"{x.removeprefix('data.')}={_short(x, own[x], others)}" for x in own if differs(x)]
+    source = f"{len(own['classes'])} classes of {_short('data.train', own['data.train'], everyone)}"
+    return ", ".join([*[source] * (len(others) < len(everyone)), *apart])
 
 
-def _short(name: str, value: Any, others: Sequence[dict[str, Any]]) -> str:
+def _short(name: str, value: Any, others: Collection[dict[str, Any]]) -> str:
     if name in SOURCES:
         values = {other[name] for other in others}
         is_clear = len({PurePath(x).name for x in values}) == len(values)
         return (PurePath(value).name if is_clear else value) or "none"
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{value:g}" if isinstance(value, float) else str(value) or "none"

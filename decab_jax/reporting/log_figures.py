@@ -16,7 +16,8 @@ _MOST_COLUMNS = 100
 _ESTIMATES = {
     "lla_prior": "softmax(λ)",
     **dict.fromkeys(
-        ("lla_pool_prior", "simpro_pool_prior", "acr_pool_prior", "darp_pool_prior"), "Estimated pool"
+        ("lla_pool_prior", "simpro_pool_prior", "acr_pool_prior", "darp_pool_prior", "balance_pool_prior"),
+        "Estimated pool",
     ),
     **dict.fromkeys(("udal_mean_prediction", "debiaspl_mean_prediction"), "Mean prediction"),
 }

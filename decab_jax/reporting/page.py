@@ -56,8 +56,10 @@ class Report:
         shown = sorted(groups[:most], key=lambda group: methods.index(group.method))
         yield markup.heading(2, f"The {len(names)} classes of {first.fields['data.train']}")
         if groups[most:]:
-            yield markup.note(f"This shows the first {most} of {len(groups)} rows. --most sets that number.")
-        yield from _findings(shown)
+            yield markup.note(
+                f"Figures show the first {most} of {len(groups)} rows. --most sets that number."
+            )
+        yield from _findings(groups, shown)
         recalls = self._table(f"{prefix}recall", tables.per_class(groups, names, classes.order.tolist()))
         yield markup.folded("Recall of each class, from head to tail", recalls)
         for plot in filter(None, (draw(shown, classes) for draw in _FIGURES)):
@@ -79,13 +81,16 @@ def to_bytes(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def _findings(groups: Sequence[Group]) -> Iterator[str]:
+def _findings(groups: Sequence[Group], shown: Sequence[Group]) -> Iterator[str]:
+    """Those that are not shown are judged by their logs and scores alone."""
     entries = []
     for group in groups:
         for run in group.runs:
-            title = group.title + (f", seed {run.fields['seed']}" if group.runs[1:] else "")
-            missing = [f"Only its log is shown: {run.evidence}."] if isinstance(run.evidence, str) else []
-            entries += [(title, " ".join(said))] if (said := findings(run) + missing) else []
+            evidence = run.evidence if group in shown else None
+            said = findings(run, None if isinstance(evidence, str) else evidence)
+            said += [f"Only its log is shown: {evidence}."] if isinstance(evidence, str) else []
+            title = group.title + (f", {run.seeds}" if group.runs[1:] else "")
+            entries += [(title, " ".join(said))] if said else []
     yield markup.heading(3, "Findings")
     yield (
         markup.bullets(entries)

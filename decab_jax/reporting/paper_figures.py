@@ -10,7 +10,7 @@ from sklearn.manifold import TSNE
 
 from decab_jax.data.dataset import OOD
 from decab_jax.evaluation.evidence import Evidence, Judged
-from decab_jax.reporting.canvas import COLOURS, Classes, Plot, add_legend, look, panels
+from decab_jax.reporting.canvas import CLASS_COLOURS, COLOURS, Classes, Plot, add_legend, look, panels
 from decab_jax.reporting.groups import Group
 
 _CONFIDENT, _MOST_WITH_NUMBERS, _LEAST_TO_MAP = 0.95, 12, 10
@@ -26,7 +26,7 @@ def confident_outliers(groups: Sequence[Group], classes: Classes) -> Plot | None
         axes.bar(range(len(classes)), counts[classes.order], color=COLOURS[0])
         total = f"{counts.sum():,.0f} of {np.sum(pools[0].truth == OOD):,}"
         axes.annotate(total, (0.98, 0.98), xycoords="axes fraction", ha="right", va="top")
-        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.margins(y=0.15)
         classes.mark(axes.xaxis, "Predicted class")
     every[0].set_ylim(0, max(1, every[0].get_ylim()[1]))
@@ -50,7 +50,7 @@ def confusion(groups: Sequence[Group], classes: Classes) -> Plot | None:
         # Among many classes each error is faint, and the root lifts it.
         scale = PowerNorm(1 if len(classes) <= _MOST_WITH_NUMBERS else 0.5, 0, 100)
         image = axes.imshow(shares, cmap=colormaps["Blues"].with_extremes(bad="0.85"), norm=scale)
-        for row, column in np.argwhere(shares >= 0.5).tolist() if len(classes) <= _MOST_WITH_NUMBERS else ():
+        for row, column in np.argwhere(shares > 0.5).tolist() if len(classes) <= _MOST_WITH_NUMBERS else ():
             ink = "white" if shares[row, column] > 55 else "black"
             text = axes.text(
                 column, row, f"{shares[row, column]:.0f}", ha="center", va="center", size=7, c=ink
@@ -88,8 +88,13 @@ def feature_map(groups: Sequence[Group], classes: Classes) -> Plot | None:
             )
             continue
         for place, label in enumerate(classes.labels):
-            style = look(place, linestyle="none", markersize=3.5, markeredgewidth=0)
+            style = look(
+                place, color=CLASS_COLOURS[place], linestyle="none", markersize=3.5, markeredgewidth=0
+            )
             axes.plot(*points[ranks == place].T, **style, label=label, gid="key")
+            if np.any(ranks == place):
+                box = {"facecolor": "white", "alpha": 0.7, "edgecolor": "none", "pad": 1}
+                axes.annotate(label, np.median(points[ranks == place], axis=0), ha="center", size=7, bbox=box)
     if len(classes) > _MOST_WITH_NUMBERS:
         figure.colorbar(dots, ax=every, label="Class, by rank from head to tail", fraction=0.03, shrink=0.8)
     else:

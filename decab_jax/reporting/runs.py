@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from decab_jax.augment.views import Normalization
 from decab_jax.config.records import with_later_fields
-from decab_jax.config.settings import resolve
+from decab_jax.config.settings import OWN_ENCODER, resolve
 from decab_jax.deploy.loading import from_checkpoint
 from decab_jax.errors import InputError
 from decab_jax.evaluation.evidence import Evidence
@@ -23,8 +23,10 @@ from decab_jax.training import run_folder
 # Fields that do not change what is learnt, and what a record holds beside its config.
 _INCIDENTAL = (
     *("log_every", "eval_every", "checkpoint_every", "steps_per_call", "profile_steps", "table", "stream"),
-    *("format_version", "versions", "hardware", "class_names", "counts", "data.tfds_dir"),
+    *("format_version", "versions", "hardware", "class_names", "counts", "derived", "data.tfds_dir"),
 )
+_IN_RECORD = ("method", "class_names", "data_fingerprint", "hardware")
+_IN_RESULTS = ("step", "balanced_accuracy", "per_class", "labeled_counts", "unlabeled_counts")
 _FROM_CHECKPOINT = 2000  # Images of each kind, since they go through the network on a CPU.
 
 
@@ -49,9 +51,14 @@ class Run:
         # The last line may be half written.
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         try:
-            return [json.loads(line) for line in lines if line.strip()]
+            return [_checked(json.loads(line), "it", ("step", "split")) for line in lines if line.strip()]
         except ValueError as error:
             raise InputError(f"{path} has a line that is not the run's ({error}): remove it") from error
+
+    @property
+    def seeds(self) -> str:
+        own, split = self.fields["seed"], self.fields["data.seed"]
+        return f"seed {own}" + ("" if split in (own, None, 0) else f", split {split}")
 
     def lines(self, *splits: str) -> list[dict[str, Any]]:
         return [line for line in self.log if line["split"] in splits]
@@ -92,10 +99,14 @@ class Run:
         )
         task = dataclasses.replace(task, steps=resolve(config, task, on_cpu).run.steps)
         wanted = flatten(json.loads(json.dumps(resolve(config, task, on_cpu).to_dict())))
-        measured = [name for name in ("data.mean", "data.std") if not wanted[name]]
-        return [
-            name for name, value in wanted.items() if self.fields.get(name) != value and name not in measured
-        ]
+        # 0.1.0 did not record which statistics it had measured.
+        unknown = [x for x in ("data.mean", "data.std") if not wanted[x] and "derived" not in self.record]
+        names = [name for name in wanted if self.fields.get(name) != wanted[name] and name not in unknown]
+        # Whether a user's own encoder is still the same shows only once the data is loaded.
+        may_be_own = OWN_ENCODER in config or (
+            self.fields["encoder_fingerprint"] and not wanted["model.pretrained"]
+        )
+        return [*names, "encoder"] if may_be_own else names
 
 
 def read_run(folder: AnyPath) -> Run | None:
@@ -105,14 +116,18 @@ def read_run(folder: AnyPath) -> Run | None:
             if not (folder / "config.json").exists():
                 return None
             record, path = run_folder.saved_record(folder), folder / "results.json"
-            assert record
-            return Run(
-                folder, with_later_fields(record), json.loads(path.read_bytes()) if path.exists() else None
-            )
+            results = _checked(json.loads(path.read_bytes()), path, _IN_RESULTS) if path.exists() else None
+            return Run(folder, with_later_fields(_checked(record, "config.json", _IN_RECORD)), results)
     except InputError:
         raise
     except (OSError, ValueError) as error:
         raise InputError(f"the run in {folder} cannot be read: {error}") from error
+
+
+def _checked(value: Any, name: object, keys: Sequence[str]) -> dict[str, Any]:
+    if missing := [key for key in keys if not isinstance(value, dict) or key not in value]:
+        raise ValueError(f"{name} lacks {missing[0]!r}")
+    return value
 
 
 def find_runs(names: Sequence[str | os.PathLike[str]]) -> list[Run]:
@@ -132,10 +147,13 @@ def find_runs(names: Sequence[str | os.PathLike[str]]) -> list[Run]:
 
 
 def flatten(record: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted names, without the incidental fields, and with a method by its full name."""
-    method = record["method"]
-    lacks_its_base = "fixmatch" in record and not method.startswith("fixmatch")
-    return dict(_dotted(record)) | {"method": f"fixmatch+{method}" if lacks_its_base else method}
+    """By dotted names, without the incidental fields, and with one spelling for one setting."""
+    fields = dict(_dotted(record)) | {name: [] for name in record.get("derived", ())}
+    if "fixmatch" in record and not record["method"].startswith("fixmatch"):
+        fields["method"] = f"fixmatch+{record['method']}"
+    if fields["data.unlabeled_imbalance"] == fields["data.labeled_imbalance"]:
+        fields["data.unlabeled_imbalance"] = None
+    return fields
 
 
 def _dotted(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -14,6 +14,7 @@ _SCORES = {
     **{"Balanced accuracy": "balanced_accuracy", "Geometric mean": "geometric_mean"},
     **{"Head": "head", "Medium": "medium", "Tail": "tail", "OOD AUROC": "ood_auroc"},
 }
+_UNLIKE_DECABS = ("mixmatch", "openmatch", "fixmatch+crest", "fixmatch+daso")
 
 
 class Score(NamedTuple):
@@ -57,13 +58,16 @@ def _row(group: Group) -> dict[str, Entry]:
     run, verdict = group.first, judge(group.first)
     notes = list(verdict.marks)
     if not run.results:
-        notes.append(f"unfinished: step {run.step:,} of {run.fields['steps']:,}")
+        notes.append(f"unfinished: {run.seeds}, step {run.step:,}")
         notes += [f"{run.scores['split']} scores at step {run.scores['step']:,}"] if run.scores else []
     published = verdict.published if run.results else None
+    if published and verdict.source.startswith("DeCAB") and group.method in _UNLIKE_DECABS:
+        notes.append("that paper's version of this method lacks a part of it")
     best = [member.scores.get("best_on_validation", {}).get("balanced_accuracy") for member in group.runs]
     return {
         "Method": group.method,
         "Setting": group.setting,
+        "Steps": f"{run.fields['steps']:,}",
         "Seeds": str(len(group.runs)),
         **{title: over_seeds([x.scores.get(key) for x in group.runs]) for title, key in _SCORES.items()},
         # DeCAB's paper reports this one.

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +13,9 @@ from decab_jax.config import load_config
 from decab_jax.config.papers import Cell
 from decab_jax.config.settings import resolve
 from decab_jax.errors import InputError
+from decab_jax.methods import PARTS
 from decab_jax.paths import AnyPath
-from decab_jax.reporting.runs import read_run
+from decab_jax.reporting.runs import flatten, read_run
 
 
 class Job(NamedTuple):
@@ -40,22 +41,23 @@ def plan(cells: Sequence[Cell], seeds: Sequence[int | None], flags: Sequence[str
     A seed of None is the config's own. A cell that could never run is refused now.
     """
     jobs: dict[str, Job] = {}
+    common = [flag.removeprefix("--config.") for flag in flags if flag.startswith("--")]
     for seed, cell in itertools.product(seeds, cells):
         fields = [*[f"method={cell.method}"] * bool(cell.method), *cell.fields]
         fields += [] if seed is None else [f"seed={seed}"]
-        if clash := _names(fields) & _names(
-            flag.removeprefix("--config.") for flag in flags if flag.startswith("--")
-        ):
-            raise InputError(f"the sweep sets {clash.pop()} itself, so it cannot also be a flag")
+        names = [field.partition("=")[0] for field in (*common, *fields)]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"the sweep would set {twice[0]} twice")
         job = Job("", cell.config, (*flags, *(f"--config.{field}" for field in fields)))
-        run = resolve(job.load()).run
-        name = _folder_name(cell, run.method, run.seed)
-        jobs[name] = job._replace(name=name)
+        settings = flatten(resolve(job.load()).to_dict())
+        # Varying a field of a method that is not in use gives the same run again.
+        unused = [
+            x for x in cell.fields if x.partition("=")[0] not in settings and x.partition(".")[0] in PARTS
+        ]
+        cell = cell._replace(fields=tuple(field for field in cell.fields if field not in unused))
+        name = _folder_name(cell, settings["method"], settings["seed"])
+        jobs.setdefault(name, job._replace(name=name))
     return list(jobs.values())
-
-
-def _names(fields: Iterable[str]) -> set[str]:
-    return {field.partition("=")[0] for field in fields}
 
 
 def _folder_name(cell: Cell, method: str, seed: int) -> str:

@@ -34,7 +34,7 @@ _PLACES = ("train", "test", "unlabeled", "ood", "tfds_dir", "archives")
 # These may change between restarts.
 _MAY_CHANGE = (
     *("steps", "log_every", "eval_every", "checkpoint_every", "versions", "hardware", "class_names"),
-    *("steps_per_call", "profile_steps", "table", "stream", "model.pretrained", "counts"),
+    *("steps_per_call", "profile_steps", "table", "stream", "model.pretrained", "counts", "derived"),
     *(f"data.{name}" for name in _PLACES),
 )
 

@@ -177,7 +177,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         sources = {name: write_sources(name, images, Path(scratch)) for name in options.workloads}
         for job in plan(options.workloads, options.variants):
             print(f"{job.workload}: {job.name}", flush=True)
-            flags = [*sources[job.workload], *overrides]
+            # The laptop config's own method has no PyTorch version.
+            method = ["--config.method=decab"] * (job.workload == "cifar10_cpu")
+            flags = [*sources[job.workload], *method, *overrides]
             record["results"].append(run_job(job, flags, options.window, Path(scratch), deadline))
             write_record(options.output, record, table(record["results"]))
     print(table(record["results"]), f"Numerical tests: {record.get('tests', 'not run')}", sep="\n")

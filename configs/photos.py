@@ -7,7 +7,7 @@ from decab_jax.config import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.update(method="fixmatch+udal", table="photos", ema_decay=0.99)
+    config.update(method="balance", table="photos", ema_decay=0.99)
     config.model.update(pretrained="facebook/dinov2-small", frozen=None)
     config.data.image_size = 224
     config.optimizer.update(schedule="cosine", warmup=0.05)

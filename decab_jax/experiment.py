@@ -12,7 +12,6 @@ from ml_collections import ConfigDict
 
 from decab_jax.augment.stored import StoredViews
 from decab_jax.augment.views import Normalization, make_views
-from decab_jax.config import photos
 from decab_jax.config.settings import OWN_ENCODER, Settings, resolve
 from decab_jax.data.dataset import Dataset, load_dataset
 from decab_jax.data.images import ImageSet, channel_statistics
@@ -149,7 +148,7 @@ def _check_pool(settings: Settings, task: Task) -> None:
         return
     run, stream = settings.run, settings.base.streams(task).get("unlabeled")
     # With photos, a pile is optional: the labelled images stand in for it.
-    if (run.table, run.method, stream and stream.source) != ("photos", photos.METHOD, "all"):
+    if run.table != "photos" or settings.add_ons or not stream or stream.source != "all":
         sources = "data.unlabeled, data.unlabeled_head or data.labeled_share"
         raise InputError(f"{run.method} needs unlabelled images: set {sources}")
 

@@ -98,7 +98,7 @@ def test_every_shipped_config_makes_its_papers_split_and_traces(stand_in, name):
         "cifar100": ((100, 500), (3218, 6486)),
         "stl10": ((10, 500), (1835, 0)),
         "imagenet127": ((127, 50), (635, 5715)),
-    }[name.partition("_")[0]]
+    }[name.replace("fast", "cifar10").partition("_")[0]]
     config, source = load_config(name), stand_in(*shape)
     config.data.update(unlabeled=config.data.unlabeled and stand_in(1, 300), image_size=0)
     config.data.update(train=source, test=source, ood=config.data.ood and stand_in(10, 1000))

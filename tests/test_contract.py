@@ -35,6 +35,7 @@ METHODS = [
     "openmatch+daso+abc",
     "ccssl+acr",
     "simpro+saw",
+    "balance",
 ]
 
 STEPS = 26

@@ -89,7 +89,7 @@ def test_stored_views_are_drawn_by_kind():
 # Between them these use every part.
 METHODS = (
     *("supervised+crt", "decab+lla", "mixmatch+saw", "remixmatch+cdmad", "freematch+abc", "openmatch+la"),
-    *("ccssl+cossl", "simpro", "darp+udal", "crest+pda", "daso+l2ac", "adsh", "debiaspl", "acr"),
+    *("ccssl+cossl", "simpro", "balance", "darp+udal", "crest+pda", "daso+l2ac", "adsh", "debiaspl", "acr"),
 )
 
 

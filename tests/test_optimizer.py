@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -37,3 +38,18 @@ def test_adam_decays_weights_apart_from_the_gradient():
 def test_schedules(fields, rates):
     schedule = make_schedule(OptimizerSpec(learning_rate=1.0, **fields), steps=100)
     np.testing.assert_allclose([schedule(step) for step in (0, 10, 20, 60, 100)], rates, atol=1e-6)
+
+
+def test_muon_descends_along_a_kernels_singular_vectors_alike_and_leaves_the_rest_to_adam():
+    gradients = {
+        "kernel": np.random.default_rng(0).normal(size=(3, 3, 4, 6)) * np.arange(1, 7),
+        "bias": np.array([-9.0]),
+    }
+    weights = jax.tree.map(jnp.zeros_like, gradients)
+    optimizer = make_optimizer(OptimizerSpec(name="muon", learning_rate=0.1), steps=10)
+    updates, _ = optimizer.update(gradients, optimizer.init(weights), weights)
+    left, _, right = np.linalg.svd(gradients["kernel"].reshape(36, 6), full_matrices=False)
+    # Five Newton-Schulz steps bring singular values only near 1. A root mean square of 0.2 needs 0.2 √36.
+    sizes = left.T @ updates["kernel"].reshape(36, 6) @ right.T / (-0.1 * 0.2 * 6)
+    np.testing.assert_allclose(sizes, np.eye(6), atol=0.35)
+    assert 0.1 <= updates["bias"].item() <= 0.2

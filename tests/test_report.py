@@ -28,6 +28,7 @@ from decab_jax.reporting.runs import find_runs
 from decab_jax.run import train
 
 SAVED = Path(__file__).parent / "format_1"
+LAPTOP = "cifar10_cpu", "method=decab"
 
 
 class Page(HTMLParser):
@@ -50,10 +51,10 @@ def compared(folder):
 
 def test_seeds_are_averaged_and_other_settings_are_not(tmp_path):
     for seed, score in enumerate((70.0, 72.0, 77.0)):
-        write_run(tmp_path / f"a{seed}", "cifar10_cpu", f"seed={seed}", f"log_every={seed + 1}", score=score)
+        write_run(tmp_path / f"a{seed}", *LAPTOP, f"seed={seed}", f"log_every={seed + 1}", score=score)
     shutil.copytree(tmp_path / "a0", tmp_path / "a0-copy")
-    write_run(tmp_path / "b", "cifar10_cpu", "decab.cat=false", score=60.0)
-    write_run(tmp_path / "c", "cifar10_cpu", "method=lla", score=40.0)
+    write_run(tmp_path / "b", *LAPTOP, "decab.cat=false", score=60.0)
+    write_run(tmp_path / "c", *LAPTOP, "method=lla", score=40.0)
     assert {(x["Method"], x["Setting"], x["Seeds"], x["Balanced accuracy"]) for x in compared(tmp_path)} == {
         ("decab", "decab.cat=True", "3", "73.0 ± 3.6"),
         ("decab", "decab.cat=False", "1", "60.0"),
@@ -62,10 +63,10 @@ def test_seeds_are_averaged_and_other_settings_are_not(tmp_path):
 
 
 def test_runs_are_grouped_by_their_images_and_not_by_where_those_lie(tmp_path):
-    write_run(tmp_path / "a", "cifar10_cpu", "seed=1", "data.train=here.npz", data_fingerprint="one")
-    write_run(tmp_path / "b", "cifar10_cpu", "seed=2", "data.train=there.npz", data_fingerprint="one")
-    write_run(tmp_path / "c", "cifar10_cpu", "seed=3", "data.train=here.npz", data_fingerprint="edited")
-    write_run(tmp_path / "d", "cifar10_cpu", "data.seed=4", "data.train=here.npz", data_fingerprint="resplit")
+    write_run(tmp_path / "a", *LAPTOP, "seed=1", "data.train=here.npz", data_fingerprint="one")
+    write_run(tmp_path / "b", *LAPTOP, "seed=2", "data.train=there.npz", data_fingerprint="one")
+    write_run(tmp_path / "c", *LAPTOP, "seed=3", "data.train=here.npz", data_fingerprint="edited")
+    write_run(tmp_path / "d", *LAPTOP, "data.seed=4", "data.train=here.npz", data_fingerprint="resplit")
     assert [(row["Setting"], row["Seeds"]) for row in compared(tmp_path)] == [
         ("edition=1", "3"),
         ("edition=2", "1"),
@@ -80,9 +81,9 @@ def test_no_two_settings_share_a_row_or_a_label(tmp_path):
         (),
     ]
     for number, fields in enumerate(changes):
-        write_run(tmp_path / str(number), "cifar10_cpu", *fields)
-    write_run(tmp_path / "own", "cifar10_cpu", "seed=2", encoder_fingerprint="abcdef12")
-    write_run(tmp_path / "other", "cifar10_cpu", "data.seed=4", names=["x", "y"])
+        write_run(tmp_path / str(number), *LAPTOP, *fields)
+    write_run(tmp_path / "own", *LAPTOP, "seed=2", encoder_fingerprint="abcdef12")
+    write_run(tmp_path / "other", *LAPTOP, "data.seed=4", names=["x", "y"])
     rows = compared(tmp_path)
     assert sorted(row["Seeds"] for row in rows) == ["1", "1", "1", "1", "2"]
     assert len({row["Setting"] for row in rows}) == 5
@@ -138,7 +139,7 @@ def test_an_unfinished_run_stands_apart_with_its_latest_scores(tmp_path):
         (["cifar10_tin", "data.ood="], None, ("other settings",)),
         (["cifar10_tin", "ema_decay=0.999"], None, ("other settings",)),
         (["cifar100_pod"], None, ("other settings",)),
-        (["cifar10_cpu", "data.train=a.npz"], None, ("shorter schedule", "stand-in data", "other settings")),
+        ([*LAPTOP, "data.train=a.npz"], None, ("shorter schedule", "stand-in data", "other settings")),
         (["demo"], None, ()),
     ],
 )

@@ -5,24 +5,18 @@ from typing import Any
 
 from decab_jax.methods.task import Task
 
-# A constant correction through both priors, so that pseudo-labels are balanced from the first step.
-METHOD = "fixmatch+udal"
-_OF_THE_METHOD = {
-    **{"fixmatch.threshold": 0.9, "fixmatch.strong_views": 1, "fixmatch.labeled_in_pool": True},
-    **{"udal.pace": 0.0, "udal.last_power": 0.0},
-}
 _LABELS_TO_FINE_TUNE = 1000
 
 
 def photo_settings(
-    method: str, is_pretrained: bool, frozen: bool | None, on_cpu: bool, task: Task | None
+    is_pretrained: bool, frozen: bool | None, on_cpu: bool, task: Task | None
 ) -> dict[str, Any]:
     """Values for fields that nothing has set."""
     classes, labels, images = (task.num_classes, task.labeled_size, task.size) if task else (1, 0, 0)
     if frozen is None:
         frozen = is_pretrained and (on_cpu or labels < _LABELS_TO_FINE_TUNE)
     values = _frozen(classes, images) if frozen else _trained(is_pretrained, images)
-    return values | {"model.frozen": frozen} | (_OF_THE_METHOD if method == METHOD else {})
+    return values | {"model.frozen": frozen}
 
 
 def _frozen(classes: int, images: int) -> dict[str, Any]:

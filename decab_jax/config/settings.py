@@ -14,7 +14,7 @@ from ml_collections import ConfigDict, config_dict
 
 from decab_jax.augment.views import AugmentSpec
 from decab_jax.config.photos import photo_settings
-from decab_jax.config.tables import lla_cell
+from decab_jax.config.tables import laptop_cell, lla_cell
 from decab_jax.data.archives import Archive
 from decab_jax.data.sampling import MAX_DRAWS
 from decab_jax.data.spec import DataSpec
@@ -26,13 +26,15 @@ from decab_jax.models.encoders import ModelSpec
 from decab_jax.models.own import own_encoder
 from decab_jax.training.optimizer import OptimizerSpec
 
+_TABLES = ("lla", "photos", "laptop")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
     """The fields at the top level of a config."""
 
     method: str = "decab"
-    table: str = ""  # Fills unset fields: "lla" from that paper's tables, "photos" to suit the encoder.
+    table: str = ""  # Fills unset fields: from LLA's tables, to suit photos, or to suit a laptop.
     seed: int = 0
     steps: int = 250_000
     labeled_batch: int = 64
@@ -64,7 +66,7 @@ class RunSpec:
         require(self.steps <= most, "steps", self.steps, f"at most {most} at these batch sizes")
         require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 2³² − 1")
         require(0 <= self.ema_decay < 1, "ema_decay", self.ema_decay, "from 0 to below 1")
-        require(self.table in ("", "lla", "photos"), "table", self.table, "lla, photos or empty")
+        require(self.table in ("", *_TABLES), "table", self.table, f"{', '.join(_TABLES)} or empty")
         require_one_of("precision", self.precision, ("auto", "bfloat16", "float32"))
         require_one_of("stream", self.stream, ("auto", "always", "never"))
 
@@ -167,11 +169,11 @@ def resolve(config: ConfigDict, task: Task | None = None, on_cpu: bool = True) -
     layers = []
     if values["table"] == "lla":
         layers.append(lla_cell([part.name for part in parts], _build(DataSpec, data), task))
+    elif values["table"] == "laptop":
+        layers.append(laptop_cell([part.name for part in parts]))
     elif values["table"] == "photos":
         is_pretrained = own.is_pretrained if own else bool(sections["model"]["pretrained"])
-        layers.append(
-            photo_settings(values["method"], is_pretrained, sections["model"]["frozen"], on_cpu, task)
-        )
+        layers.append(photo_settings(is_pretrained, sections["model"]["frozen"], on_cpu, task))
     for layer in layers + [part.defaults(task) for part in parts if task]:
         for field, value in layer.items():
             section, _, name = field.rpartition(".")

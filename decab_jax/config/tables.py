@@ -1,4 +1,4 @@
-"""What differs from row to row and column to column of LLA's tables, beyond each method's own defaults."""
+"""What differs from row to row and column to column of a table, beyond each method's own defaults."""
 
 from collections.abc import Collection
 from typing import Any
@@ -43,6 +43,14 @@ def lla_cell(parts: Collection[str], data: DataSpec, task: Task | None) -> dict[
         if task and is_large(task):
             values["optimizer.weight_decay"] = 0.02
     return values
+
+
+def laptop_cell(parts: Collection[str]) -> dict[str, Any]:
+    """For minutes on a CPU. Our recipe brings its own optimiser."""
+    if "balance" in parts:
+        return {"steps": 2800, "unlabeled_batch": 16}
+    rates = {"optimizer.learning_rate": 0.01, "optimizer.weight_decay": 0.05}
+    return {"steps": 4000, "unlabeled_batch": 32, **rates}
 
 
 def _pool_matches(data: DataSpec) -> bool:

@@ -8,6 +8,7 @@ from decab_jax.errors import InputError
 from decab_jax.methods.abc import ABC
 from decab_jax.methods.acr import ACR
 from decab_jax.methods.adsh import Adsh
+from decab_jax.methods.balance import Balance
 from decab_jax.methods.ccssl import CCSSL
 from decab_jax.methods.cdmad import CDMAD
 from decab_jax.methods.context import Changes, Forward, Outcome, Pause, Step, Stream, Term
@@ -41,7 +42,7 @@ __all__ += ["Outcome", "Pause", "Step", "Stream", "Task", "Term", "parse_method"
 PARTS: dict[str, type[Part]] = {
     part.name: part
     for part in (
-        *(Supervised, FixMatch, DeCAB, MixMatch, ReMixMatch, FreeMatch, OpenMatch, CCSSL, SimPro),
+        *(Supervised, FixMatch, DeCAB, MixMatch, ReMixMatch, FreeMatch, OpenMatch, CCSSL, SimPro, Balance),
         *(LLA, LogitAdjustment, CRT, DARP, CReST, PDA, DASO, ABC, CoSSL),
         *(SAW, UDAL, L2AC, Adsh, DebiasPL, ACR, CDMAD),
     )

@@ -76,15 +76,20 @@ def fixmatch_losses(
     *,
     soft: bool = False,
     offsets: jax.Array | float = 0.0,
+    pool_offsets: jax.Array | None = None,
 ) -> tuple[dict[str, jax.Array], Forward]:
-    """The "labeled" and "unlabeled" losses, each a mean over views, with `offsets` added to the logits."""
+    """The "labeled" and "unlabeled" losses, each a mean over views, with `offsets` added to the logits.
+
+    `pool_offsets` take their place in the second.
+    """
+    shift = offsets if pool_offsets is None else pool_offsets
     labels, targets = step.batches["labeled"].labels, guess.probabilities if soft else guess.classes
     labeled_scale, strong_scale = add_ons.labeled_scale(labels), add_ons.unlabeled_scale(guess.probabilities)
     labeled_logits = [step.network.classify(features * labeled_scale) for features in labeled]
     strong_logits = tuple(step.network.classify(features * strong_scale) for features in strong)
     terms = {
         "labeled": [add_ons.labeled_term(z + offsets, labels) for z in labeled_logits],
-        "unlabeled": [add_ons.unlabeled_term(z + offsets, targets, guess.accepted) for z in strong_logits],
+        "unlabeled": [add_ons.unlabeled_term(z + shift, targets, guess.accepted) for z in strong_logits],
     }
     losses = {
         name: jnp.array([term.cross_entropy() for term in views]).mean() for name, views in terms.items()

@@ -15,8 +15,9 @@ from decab_jax.reporting.groups import Group
 _MOST_COLUMNS = 100
 _ESTIMATES = {
     "lla_prior": "softmax(λ)",
+    "balance_accepted_prior": "Accepted pseudo-labels",
     **dict.fromkeys(
-        ("lla_pool_prior", "simpro_pool_prior", "acr_pool_prior", "darp_pool_prior", "balance_pool_prior"),
+        ("lla_pool_prior", "simpro_pool_prior", "acr_pool_prior", "darp_pool_prior"),
         "Estimated pool",
     ),
     **dict.fromkeys(("udal_mean_prediction", "debiaspl_mean_prediction"), "Mean prediction"),

@@ -96,6 +96,7 @@ class Run:
             image_shape=(),  # No default depends on this or the next two.
             feature_size=0,
             normalize=Normalization((), ()),
+            embed=(lambda images: images) if self.fields["model.frozen"] else None,
         )
         task = dataclasses.replace(task, steps=resolve(config, task, on_cpu).run.steps)
         wanted = flatten(json.loads(json.dumps(resolve(config, task, on_cpu).to_dict())))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+import jax
 import optax
 
 from decab_jax.errors import require, require_one_of
@@ -12,7 +13,7 @@ from decab_jax.errors import require, require_one_of
 class OptimizerSpec:
     """Both kinds of decay cover every parameter of the network, as in the papers' code."""
 
-    name: str = "adam"
+    name: str = "adam"  # Or "sgd", or "muon".
     learning_rate: float = 2e-3
     schedule: str = "constant"  # Or "cosine", down to zero.
     warmup: float = 0.0  # Share of the steps over which the rate rises from zero.
@@ -25,7 +26,7 @@ class OptimizerSpec:
     )
 
     def __post_init__(self) -> None:
-        require_one_of("optimizer.name", self.name, ("adam", "sgd"))
+        require_one_of("optimizer.name", self.name, ("adam", "sgd", "muon"))
         require_one_of("optimizer.schedule", self.schedule, ("constant", "cosine"))
         for name in ("learning_rate", "l2", "weight_decay", "encoder_rate"):
             require(getattr(self, name) >= 0, f"optimizer.{name}", getattr(self, name), "at least 0")
@@ -51,16 +52,34 @@ class OptimizerSpec:
 
 
 def make_optimizer(spec: OptimizerSpec, steps: int) -> optax.GradientTransformation:
+    directions = {
+        "adam": optax.scale_by_adam(spec.momentum),
+        "sgd": optax.trace(spec.momentum, spec.nesterov),
+        "muon": _muon(spec.momentum),
+    }
     return optax.chain(
         optax.add_decayed_weights(spec.l2),
-        optax.scale_by_adam(spec.momentum)
-        if spec.name == "adam"
-        else optax.trace(spec.momentum, spec.nesterov),
+        directions[spec.name],
         optax.add_decayed_weights(spec.weight_decay),
         optax.scale_by_learning_rate(make_schedule(spec, steps)),
         # Only where it is needed, since even an empty link is part of the checkpoint's layout.
         *([_scale_encoder(spec.encoder_rate)] if spec.encoder_rate != 1 else []),
     )
+
+
+def _muon(momentum: float) -> optax.GradientTransformation:
+    """Orthogonal updates for convolutions' kernels, of the size that Adam's have, and Adam for the rest."""
+    kernel = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
+    descent = optax.contrib.muon(
+        1.0,
+        beta=momentum,
+        adam_b1=momentum,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda params: jax.tree.map(
+            lambda x: kernel if x.ndim == 4 else None, params
+        ),
+    )
+    return optax.chain(descent, optax.scale(-1.0))  # As a direction, like the others.
 
 
 def _scale_encoder(factor: float) -> optax.GradientTransformation:

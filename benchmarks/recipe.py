@@ -22,8 +22,10 @@ _POOLS = {
     "uniform": ("data.unlabeled_imbalance=1",),
     "reversed": ("data.unlabeled_reversed=true",),
 }
-_CIFAR100 = ("data.labeled_head=150", "data.unlabeled_head=300", "data.validation_per_class=50")
-_CIFAR100 += ("data.groups=(30,35,35)",)
+_CIFAR100 = (
+    *("data.labeled_head=150", "data.unlabeled_head=300"),
+    *("data.validation_per_class=50", "data.groups=(30,35,35)"),
+)
 # Steps for the arithmetic of 2000 of FixMatch's, which takes 128 images forwards and back in each.
 _EQUAL_STEPS = {
     "supervised+la": 4000,
@@ -170,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--minutes", type=float, default=math.inf, help="save and stop after that long")
     options, flags = parser.parse_known_args(argv)
     deadline, blank = time.monotonic() + 60 * options.minutes, {"overrides": flags, "results": []}
-    record = json.loads(options.output.read_text()) if options.output.exists() else blank
+    record: dict[str, Any] = json.loads(options.output.read_text()) if options.output.exists() else blank
     if record["overrides"] != flags:
         parser.error(f"{options.output} was made with other flags: {' '.join(record['overrides']) or 'none'}")
     # An ablation chooses, so it never shows test scores.

@@ -149,7 +149,7 @@ def find_runs(names: Sequence[str | os.PathLike[str]]) -> list[Run]:
 
 def flatten(record: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted names, without the incidental fields, and with one spelling for one setting."""
-    fields = dict(_dotted(record)) | {name: [] for name in record.get("derived", ())}
+    fields: dict[str, Any] = dict(_dotted(record)) | {name: [] for name in record.get("derived", ())}
     if "fixmatch" in record and not record["method"].startswith("fixmatch"):
         fields["method"] = f"fixmatch+{record['method']}"
     if fields["data.unlabeled_imbalance"] == fields["data.labeled_imbalance"]:

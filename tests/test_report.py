@@ -213,6 +213,7 @@ def test_the_images_to_label_are_uncertain_but_no_junk():
         [-1] * 6, [0, 0, 0, 1, 1, 1], [0.9, 0.6, 0.3, 0.5, 0.8, 0.4], [0.1, 0.2, 0.9, 0.4, 0.3, 0.8]
     )
     assert worth_labelling(pool, class_counts=[50, 2]).tolist() == [3, 1, 4, 0]
+    assert not len(worth_labelling(judged([OOD], [0]), class_counts=[50, 2]))
 
 
 def test_names_stay_text(tmp_path):

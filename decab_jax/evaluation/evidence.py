@@ -113,7 +113,7 @@ def worth_labelling(pool: Judged, class_counts: Sequence[int]) -> np.ndarray:
     """Each class's least certain images in turn, from the smallest class, without the likelier outliers."""
     queues = []
     for k in np.argsort(class_counts, kind="stable"):
-        if len(own := np.flatnonzero(pool.predicted == k)):
+        if len(own := np.flatnonzero((pool.predicted == k) & (pool.truth != OOD))):
             # Within its class, since a small class's images all lie further from its prototype.
             near = own[pool.ood_score[own] <= np.median(pool.ood_score[own])]
             queues.append(near[np.argsort(pool.confidence[near], kind="stable")])

@@ -19,6 +19,8 @@ from decab_jax.reporting.groups import Group
 STYLE: Any = {
     "text.parse_math": False,  # A class may have a $ in its name.
     "text.usetex": False,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.family": "DejaVu Sans",
     "font.size": 9,
     "axes.titlesize": 9,
@@ -125,9 +127,12 @@ def add_legend(figure: Figure, axes: Axes, columns: int = 1, **options: Any) -> 
 
 def render(figure: Figure) -> dict[str, bytes]:
     """By suffix."""
+    # A figure that still has a layout engine is drawn twice for each file.
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
     files = {}
     for suffix, dpi in (("png", 140), ("pdf", 300)):
         figure.savefig(file := io.BytesIO(), format=suffix, dpi=dpi)
-        figure.set_layout_engine("none")  # Once is enough, and it is most of the time.
         files[suffix] = file.getvalue()
     return files

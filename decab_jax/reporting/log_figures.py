@@ -12,7 +12,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 from decab_jax.reporting.canvas import MOST_NAMED, Classes, Plot, add_legend, look, panels, side_by_side
 from decab_jax.reporting.groups import Group
 
-_MOST_COLUMNS = 100
+_MOST_COLUMNS, _LEAST_SHARE = 100, 0.001
 _ESTIMATES = {
     "lla_prior": "softmax(λ)",
     "balance_accepted_prior": "Accepted pseudo-labels",
@@ -108,7 +108,7 @@ def _over_time(key: str, meaning: str, groups: Sequence[Group], classes: Classes
         )
         axes.set(xlabel="Step", ylim=(len(classes) - 0.5, -0.5))
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-        classes.mark(axes.yaxis, "Pseudo-label")
+        classes.mark(axes.yaxis)
     figure.colorbar(mesh, ax=every, label=f"{key.capitalize()}, %", fraction=0.03, shrink=0.8)
     return Plot(
         key, f"Pseudo-label {key}", f"{meaning}, for the first seed. Grey means there were none.", figure
@@ -136,7 +136,9 @@ def priors(groups: Sequence[Group], classes: Classes) -> Plot | None:
             if sum(values):
                 size, every_few = 7 if name == "True pool" else 4, max(1, len(classes) // 10)
                 style = look(names.index(name), markersize=size, markevery=every_few, fillstyle="none")
-                shares = np.ma.masked_equal(np.array(values)[classes.order], 0) * 100 / sum(values)
+                if len(classes) > MOST_NAMED and name not in known:  # A line would zigzag.
+                    style |= {"linestyle": "none", "markevery": 1, "markersize": 2.5}
+                shares = np.ma.masked_less(np.array(values)[classes.order] * 100 / sum(values), _LEAST_SHARE)
                 axes.plot(shares, **style, label=name)
         axes.set_yscale("log")
         axes.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())

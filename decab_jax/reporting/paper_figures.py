@@ -79,7 +79,7 @@ def feature_map(groups: Sequence[Group], classes: Classes) -> Plot | None:
     for axes, group in zip(every, groups, strict=True):
         found = group.evidence()[0]
         ranks, features = rank[found.held_out.truth[found.feature_places]], found.features.astype(np.float32)
-        tsne = TSNE(perplexity=min(30, (len(features) - 1) / 3), max_iter=500, random_state=0)
+        tsne = TSNE(perplexity=min(30, (len(features) - 1) / 3), max_iter=500, angle=0.8, random_state=0)
         points = tsne.fit_transform(features)
         axes.set(xticks=[], yticks=[], frame_on=False)
         if len(classes) > _MOST_WITH_NUMBERS:

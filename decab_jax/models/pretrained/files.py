@@ -58,6 +58,8 @@ def _find(model: str, file: str) -> Path | None:
         return folder / file if (folder / file).exists() else None
     if folder.exists():
         raise InputError(f"it is a file; name the folder that holds config.json and {_WEIGHTS}")
+    if "/" not in model:  # A model on the hub is OWNER/NAME.
+        raise InputError("there is no such folder")
     return _download(model, file)
 
 

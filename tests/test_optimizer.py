@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 
+from decab_jax.training.muon import scale_by_muon
 from decab_jax.training.optimizer import OptimizerSpec, make_optimizer, make_schedule
 
 
@@ -53,3 +54,24 @@ def test_muon_descends_along_a_kernels_singular_vectors_alike_and_leaves_the_res
     sizes = left.T @ updates["kernel"].reshape(36, 6) @ right.T / (-0.1 * 0.2 * 6)
     np.testing.assert_allclose(sizes, np.eye(6), atol=0.35)
     assert 0.1 <= updates["bias"].item() <= 0.2
+
+
+def test_muon_in_batches_gives_the_updates_and_state_of_optaxs_muon():
+    shapes = [(3, 3, 3, 8), (3, 3, 8, 8), (1, 1, 8, 16), (3, 3, 8, 16), (1, 1, 16, 16), (16, 4), (4,)]
+    kernel = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
+    numbers = [kernel if len(shape) == 4 else None for shape in shapes]
+    one_by_one = optax.chain(
+        optax.contrib.muon(1.0, beta=0.9, consistent_rms=0.2, muon_weight_dimension_numbers=numbers),
+        optax.scale(-1.0),
+    )
+    generator = np.random.default_rng(0)
+    params, *gradients = ([generator.normal(size=x).astype(np.float32) for x in shapes] for _ in range(3))
+    gradients[0][1][:] = 0
+
+    def run(optimizer):
+        first, state = optimizer.update(gradients[0], optimizer.init(params), params)
+        return first, optimizer.update(gradients[1], state, params)
+
+    with jax.default_matmul_precision("highest"):
+        found, expected = jax.jit(lambda: (run(scale_by_muon(0.9)), run(one_by_one)))()
+    jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=2e-5), found, expected)

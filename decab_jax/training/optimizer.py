@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-import jax
 import optax
 
 from decab_jax.errors import require, require_one_of
+from decab_jax.training.muon import scale_by_muon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ def make_optimizer(spec: OptimizerSpec, steps: int) -> optax.GradientTransformat
     directions = {
         "adam": optax.scale_by_adam(spec.momentum),
         "sgd": optax.trace(spec.momentum, spec.nesterov),
-        "muon": _muon(spec.momentum),
+        "muon": scale_by_muon(spec.momentum),
     }
     return optax.chain(
         optax.add_decayed_weights(spec.l2),
@@ -65,21 +65,6 @@ def make_optimizer(spec: OptimizerSpec, steps: int) -> optax.GradientTransformat
         # Only where it is needed, since even an empty link is part of the checkpoint's layout.
         *([_scale_encoder(spec.encoder_rate)] if spec.encoder_rate != 1 else []),
     )
-
-
-def _muon(momentum: float) -> optax.GradientTransformation:
-    """Orthogonal updates for convolutions' kernels, of the size that Adam's have, and Adam for the rest."""
-    kernel = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
-    descent = optax.contrib.muon(
-        1.0,
-        beta=momentum,
-        adam_b1=momentum,
-        consistent_rms=0.2,
-        muon_weight_dimension_numbers=lambda params: jax.tree.map(
-            lambda x: kernel if x.ndim == 4 else None, params
-        ),
-    )
-    return optax.chain(descent, optax.scale(-1.0))  # As a direction, like the others.
 
 
 def _scale_encoder(factor: float) -> optax.GradientTransformation:

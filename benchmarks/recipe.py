@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from benchmarks.records import describe_machine, markdown, write_record
 
 OURS = "balance"
+_KEPT = ("step", "balanced_accuracy", "geometric_mean", "tail", "ood_auroc", "steps_per_second")
 _POOLS = {
     "matched": (),
     "uniform": ("data.unlabeled_imbalance=1",),
@@ -35,12 +36,26 @@ _EQUAL_STEPS = {
     "simpro": 1143,
 }
 _ABLATIONS = {
-    "Adam for Muon": ("optimizer.name=adam",),
+    **{
+        f"Adam at {rate}": (
+            "optimizer.name=adam",
+            f"optimizer.learning_rate={rate}",
+            f"optimizer.weight_decay={decay}",
+        )
+        for rate, decay in ((0.01, 0.05), (0.005, 0.25))
+    },
     "No unlabelled loss": ("balance.unlabeled_weight=0",),
     "Pseudo-labels unadjusted": ("balance.pool_strength=0",),
     "Strength 1": ("balance.strength=1",),
     "The others' rate and decay": ("optimizer.learning_rate=0.01", "optimizer.weight_decay=0.05"),
     "The others' shifts": ("augment.shift=0.125",),
+}
+_FULL_ABLATIONS = {
+    "No unlabelled loss": ("balance.unlabeled_weight=0",),
+    "Threshold 0.95": ("balance.threshold=0.95",),
+    "Strength 1.6": ("balance.strength=1.6",),
+    "A shorter average": ("ema_decay=0.99",),
+    "Twice the decay": ("optimizer.weight_decay=0.3",),
 }
 # DINOv2's features of a few labels, from which a pool has much to add.
 _FROZEN = (
@@ -86,19 +101,20 @@ def ablation() -> Iterator[Trial]:
             yield Trial("frozen", name, 7, "photos", (*_FROZEN, *fields))
 
 
+def full_ablation() -> Iterator[Trial]:
+    """`fast` at a third of its length, with the shifts of the whole."""
+    for name, fields in {OURS: (), **_FULL_ABLATIONS}.items():
+        yield Trial("WRN-28-2", name, 7, "fast", ("steps=8000", "augment.shift=0.125", *fields))
+
+
 def full() -> Iterator[Trial]:
     """For an accelerator: the short schedule everywhere, and only then the long one and the rivals."""
     clean = ("data.ood=",)
-    short = {
-        "matched": (),
-        "no outliers": clean,
-        "reversed": _POOLS["reversed"],
-        "uniform": _POOLS["uniform"],
-    }
+    others = {"no outliers": clean, "reversed": _POOLS["reversed"], "uniform": _POOLS["uniform"]}
+    yield from (Trial("matched", OURS, seed, "fast", ()) for seed in (7, 8, 9))
     for seed in (7, 8, 9):
-        yield from (Trial(setting, OURS, seed, "fast", fields) for setting, fields in short.items())
-        if seed == 7:
-            yield Trial("matched", "decab", seed, "cifar10_tin", ("steps=25000",))
+        yield from (Trial(setting, OURS, seed, "fast", fields) for setting, fields in others.items())
+        yield Trial("matched", "decab", seed, "cifar10_tin", ("steps=25000",))
     for seed in (7, 8, 9):
         yield Trial("matched", f"{OURS}, long", seed, "fast", ("steps=250000",))
         yield Trial("no outliers", f"{OURS}, long", seed, "fast", ("steps=250000", *clean))
@@ -108,7 +124,7 @@ def full() -> Iterator[Trial]:
         )
 
 
-SUITES = {"laptop": laptop, "ablation": ablation, "full": full}
+SUITES = {"laptop": laptop, "ablation": ablation, "full": full, "full-ablation": full_ablation}
 
 
 def run(
@@ -133,7 +149,7 @@ def run(
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {
         **trial._asdict(),
-        **{key: results[key] for key in ("step", "balanced_accuracy", "geometric_mean", "tail", "ood_auroc")},
+        **{key: results[key] for key in _KEPT},
         "validation": [line["balanced_accuracy"] for line in lines if line["split"] == "validation"][-1],
         "hardware": record["hardware"],
     }
@@ -176,7 +192,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if record["overrides"] != flags:
         parser.error(f"{options.output} was made with other flags: {' '.join(record['overrides']) or 'none'}")
     # An ablation chooses, so it never shows test scores.
-    results, key = record["results"], "validation" if options.suite == "ablation" else "balanced_accuracy"
+    results, key = record["results"], "validation" if "ablation" in options.suite else "balanced_accuracy"
     done = {(x["setting"], x["name"], x["seed"]) for x in results}
     for trial in SUITES[options.suite]():
         if trial[:3] in done or (options.only and trial.name not in options.only):

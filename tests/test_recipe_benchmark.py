@@ -15,7 +15,7 @@ def settings(trial):
     return resolve(config, make_task((9, 1), steps=resolve(config).run.steps))
 
 
-@pytest.mark.parametrize("suite", ["ablation", "full"])
+@pytest.mark.parametrize("suite", ["ablation", "full", "full-ablation"])
 def test_every_trial_has_settings_of_its_own(suite):
     trials = [trial for trial in recipe.SUITES[suite]() if trial.seed == 7]
     assert len({json.dumps(settings(trial).to_dict()) for trial in trials}) == len(trials)

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
+from decab_jax.config.settings import resolve_at_length
 from decab_jax.data.images import ImageSet
 from decab_jax.deploy.folder import write_model
 from decab_jax.deploy.model import Model
@@ -16,7 +19,7 @@ from decab_jax.deploy.trained import Trained
 from decab_jax.evaluation.metrics import no_scores
 from decab_jax.experiment import Experiment, prepare
 from decab_jax.paths import to_path
-from decab_jax.training import cluster, loop, run_folder
+from decab_jax.training import cluster, loop, platforms, run_folder
 from decab_jax.training.checkpoints import Progress
 from decab_jax.training.recorder import Recorder
 from decab_jax.training.resuming import open_run
@@ -54,7 +57,8 @@ def train_model(
             if cluster.is_lead():
                 print(_describe(experiment), flush=True)
                 may_lengthen = learner.predictor.method.timeline.is_plain
-                opening = open_run(folder, record, dataset.split, progress, may_lengthen)
+                at_length = functools.partial(_at_length, config, experiment) if may_lengthen else None
+                opening = open_run(folder, record, dataset.split, progress, at_length)
                 recorder, progress = stack.enter_context(opening)
         with cluster.failing_together():
             stepper, (periodic, test) = experiment.stepper(), _scorers(experiment)
@@ -71,6 +75,13 @@ def train_model(
             results, evidence.to_bytes(), functools.partial(write_model, model, with_program=False)
         )
     return results, model
+
+
+def _at_length(config: ConfigDict, experiment: Experiment, steps: int) -> dict[str, Any]:
+    """The settings, as recorded, of the same run planned for that many steps."""
+    task, on_cpu = experiment.learner.predictor.method.task, platforms.is_cpu(experiment.mesh)
+    settings = replace(resolve_at_length(config, task, on_cpu, steps), data=experiment.settings.data)
+    return json.loads(json.dumps(settings.to_dict()))
 
 
 def _describe(experiment: Experiment) -> str:

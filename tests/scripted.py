@@ -19,8 +19,10 @@ class ScriptedNetwork:
 
     heads: dict
     passes: list = field(default_factory=list)
+    modes: list = field(default_factory=list)
 
     def encode(self, *batches, train=True):
+        self.modes.append("train" if train else "evaluate")
         self.passes.append([len(batch) for batch in batches])
         return tuple(batch if batch.ndim == 2 else batch.reshape(len(batch), -1) for batch in batches)
 

@@ -140,6 +140,24 @@ def test_a_run_can_be_extended_on_other_devices_from_moved_data(
     assert (kept["step"], new["step"]) == (6, 8)
 
 
+def test_defaults_follow_a_new_length_and_other_changes_are_still_refused(tiny_config, tmp_path, monkeypatch):
+    monkeypatch.setattr("decab_jax.config.tables._RECIPE_STEPS", 2)
+    unset = {"optimizer.name": None, "optimizer.learning_rate": None, "batch_scale": 2}
+
+    def rate_after(fields):
+        train(tiny_config("balance", unset | fields), tmp_path, jax.devices("cpu"))
+        optimizer = json.loads((tmp_path / "config.json").read_text())["optimizer"]
+        assert optimizer["name"] == "muon"
+        return optimizer["learning_rate"]
+
+    assert rate_after({"steps": 8}) == pytest.approx(0.01 * 2**0.5)
+    with pytest.raises(
+        InputError, match=r"another run \(optimizer.weight_decay was [\d.]+ and is now [\d.]+\)"
+    ):
+        rate_after({"steps": 32, "optimizer.weight_decay": 0.5})
+    assert rate_after({"steps": 32}) == pytest.approx(0.005 * 2**0.5)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

@@ -3,6 +3,7 @@
 Each section is declared once, as a dataclass beside the code that uses it.
 """
 
+import copy
 import dataclasses
 import types
 import typing
@@ -14,7 +15,7 @@ from ml_collections import ConfigDict, config_dict
 
 from decab_jax.augment.views import AugmentSpec
 from decab_jax.config.photos import photo_settings
-from decab_jax.config.tables import laptop_cell, lla_cell
+from decab_jax.config.tables import laptop_cell, lla_cell, recipe_cell
 from decab_jax.data.archives import Archive
 from decab_jax.data.sampling import MAX_DRAWS
 from decab_jax.data.spec import DataSpec
@@ -166,20 +167,26 @@ def resolve(config: ConfigDict, task: Task | None = None, on_cpu: bool = True) -
     data["archives"] = {name: Archive(**entry) for name, entry in data["archives"].items()}
     base, add_ons = parse_method(_build(RunSpec, values).method, known)
     parts = (*reversed(add_ons), base)
-    layers = []
-    if values["table"] == "lla":
-        layers.append(lla_cell([part.name for part in parts], _build(DataSpec, data), task))
-    elif values["table"] == "laptop":
-        layers.append(laptop_cell([part.name for part in parts]))
-    elif values["table"] == "photos":
-        is_pretrained = own.is_pretrained if own else bool(sections["model"]["pretrained"])
-        layers.append(photo_settings(is_pretrained, sections["model"]["frozen"], on_cpu, task))
-    for layer in layers + [part.defaults(task) for part in parts if task]:
+    names = [part.name for part in parts]
+    is_pretrained = own.is_pretrained if own else bool(sections["model"]["pretrained"])
+
+    def fill(layer: Mapping[str, Any]) -> None:
         for field, value in layer.items():
             section, _, name = field.rpartition(".")
             target = sections[section] if section else values
             if target[name] is None:
                 target[name] = value
+
+    if values["table"] == "lla":
+        fill(lla_cell(names, _build(DataSpec, data), task))
+    elif values["table"] == "laptop":
+        fill(laptop_cell(names))
+    elif values["table"] == "photos":
+        fill(photo_settings(is_pretrained, sections["model"]["frozen"], on_cpu, task))
+    if "balance" in names and not is_pretrained:
+        fill(recipe_cell(_build(RunSpec, values).steps, sections["optimizer"]["name"]))
+    for part in parts:
+        fill(part.defaults(task) if task else {})
     run = _build(RunSpec, values)
     specs = {name: _build(spec, sections[name]) for name, spec in _SECTIONS.items()}
     specs["optimizer"] = specs["optimizer"].scale_batch(run.batch_scale)
@@ -189,6 +196,13 @@ def resolve(config: ConfigDict, task: Task | None = None, on_cpu: bool = True) -
         base=_build(base, sections[base.name]),
         add_ons=tuple(_build(add_on, sections[add_on.name]) for add_on in add_ons),
     )
+
+
+def resolve_at_length(config: ConfigDict, task: Task, on_cpu: bool, steps: int) -> Settings:
+    """With the defaults of a run of that many steps, as its log counts them."""
+    planned = copy.deepcopy(config)
+    planned.steps = steps * resolve(config).run.batch_scale
+    return resolve(planned, dataclasses.replace(task, steps=steps), on_cpu)
 
 
 def _build(spec: Any, values: Mapping[str, Any]) -> Any:

@@ -1,13 +1,15 @@
 """What differs from row to row and column to column of a table, beyond each method's own defaults."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
 from decab_jax.data.spec import DataSpec
 from decab_jax.methods.cdmad import is_large
-from decab_jax.methods.task import Task
+from decab_jax.methods.task import SHORT_RUN, Task
 
 _STEPS = 250_000
+_RECIPE_STEPS = 2800  # At which the rate and decay of our recipe were tuned.
 # Stages that the papers run on top of the base's steps, by the field that holds their share.
 _FURTHER_STEPS = {"crt.share": 10_000, "cossl.warmup": 5000, "darp.estimate_share": 40_000}
 
@@ -48,9 +50,24 @@ def lla_cell(parts: Collection[str], data: DataSpec, task: Task | None) -> dict[
 def laptop_cell(parts: Collection[str]) -> dict[str, Any]:
     """For minutes on a CPU. Our recipe brings its own optimiser."""
     if "balance" in parts:
-        return {"steps": 2800, "unlabeled_batch": 16}
+        return {"steps": _RECIPE_STEPS, "unlabeled_batch": 16}
     rates = {"optimizer.learning_rate": 0.01, "optimizer.weight_decay": 0.05}
     return {"steps": 4000, "unlabeled_batch": 32, **rates}
+
+
+def recipe_cell(steps: int, optimizer: str | None) -> dict[str, Any]:
+    """For `balance` from scratch, before any `batch_scale`. Muon's rates suit no other optimiser."""
+    values = {"augment.shift": 0.0625 if steps < SHORT_RUN else 0.125}
+    if optimizer not in (None, "muon"):
+        return values
+    slowing = math.sqrt(
+        min(1, _RECIPE_STEPS / steps)
+    )  # The weights then forget over the same share of any run.
+    return values | {
+        "optimizer.name": "muon",
+        "optimizer.learning_rate": round(0.02 * slowing, 5),
+        "optimizer.weight_decay": round(0.25 * slowing, 4),
+    }
 
 
 def _pool_matches(data: DataSpec) -> bool:

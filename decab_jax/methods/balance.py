@@ -1,6 +1,5 @@
 """Our own recipe for a long tail and a pool of unknown shape. It is from neither paper."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,6 @@ from decab_jax.methods.interface import PREDICTIONS, PSEUDO_LABELS, Base
 from decab_jax.methods.statistics import histogram, move_towards, normalize, uniform
 from decab_jax.methods.task import Task
 
-_TUNED_STEPS = 2800
 _FLOOR = 0.01  # Of an equal share, for a class that has no pseudo-labels.
 
 
@@ -39,16 +37,8 @@ class Balance(Base):
 
     @classmethod
     def defaults(cls, task: Task) -> dict[str, Any]:
-        if task.embed:  # A strongly regularised head is seldom confident.
-            return {"balance.threshold": 0.7}
-        # The weights then forget over the same share of any run.
-        slowing = math.sqrt(min(1, _TUNED_STEPS / task.steps))
-        return {
-            "optimizer.name": "muon",
-            "optimizer.learning_rate": round(0.02 * slowing, 5),
-            "optimizer.weight_decay": round(0.25 * slowing, 4),
-            "augment.shift": 0.0625 if task.is_short else 0.125,
-        }
+        # A strongly regularised head is seldom confident. The optimiser is in `config.tables.recipe_cell`.
+        return {"balance.threshold": 0.7} if task.embed else {}
 
     def streams(self, task: Task) -> dict[str, Stream]:
         pool = Stream(

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from decab_jax.augment.views import Normalization
 
+SHORT_RUN = 20_000  # Steps.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
@@ -53,7 +55,7 @@ class Task:
 
         Until then a logit adjustment of strength 1 is exact, and the stronger ones of papers over-correct.
         """
-        return self.steps < 20_000
+        return self.steps < SHORT_RUN
 
     def epoch(self, epochs: int, at_least: int = 20) -> int:
         """Steps in each of `epochs`. A short run has fewer, so that each sees enough, but never under 8."""

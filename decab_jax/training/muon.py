@@ -1,4 +1,4 @@
-"""Muon: orthogonal updates for convolutions' kernels, of the size that Adam's have, and Adam for the rest."""
+"""Muon: orthogonal updates of Adam's size for convolutions' kernels, and NAdam for the rest."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def _orthogonalize_kernels(updates: optax.Updates) -> optax.Updates:
         for n, matrix in zip(group, _orthogonalize([tall[n] for n in group]), strict=True):
             scaled = _ADAM_RMS * math.sqrt(len(matrix)) * matrix
             leaves[n] = (scaled.T if n in turned else scaled).reshape(leaves[n].shape)
-    return tree.unflatten(leaves)
+    return jax.tree.unflatten(tree, leaves)
 
 
 def _orthogonalize(matrices: Sequence[jax.Array]) -> list[jax.Array]:

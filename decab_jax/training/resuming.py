@@ -1,7 +1,7 @@
 """Opens a run folder where its run left off."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from decab_jax.config.records import with_later_fields
@@ -16,24 +16,30 @@ from decab_jax.training.recorder import Recorder, record_in
 
 @contextlib.contextmanager
 def open_run(
-    folder: AnyPath, record: Mapping[str, Any], split: Split, blank: Progress, may_lengthen: bool
+    folder: AnyPath,
+    record: Mapping[str, Any],
+    split: Split,
+    blank: Progress,
+    settings_at_length: Callable[[int], Mapping[str, Any]] | None,
 ) -> Iterator[tuple[Recorder, Progress]]:
-    """The folder's recorder, and its latest checkpoint on the host, or else `blank`."""
+    """The folder's recorder, and its latest checkpoint on the host, or else `blank`.
+
+    `settings_at_length` is None for a run whose `steps` cannot change.
+    """
     with run_folder.claim(folder) as (saved, check_claim), _explained(folder):
         checkpoints, steps = Checkpoints(folder / "checkpoints"), record["steps"]
         if saved:
             latest = max(checkpoints.steps(), default=0)
-            if (
-                latest
-                and saved["method"] == record["method"]
-                and saved["steps"] != steps
-                and not may_lengthen
-            ):
+            is_resized = saved["method"] == record["method"] and saved["steps"] != steps
+            if latest and is_resized and not settings_at_length:
                 raise InputError(
                     f"steps was {saved['steps']} in {folder}, and cannot change: "
                     f"the stages of {record['method']} are shares of it"
                 )
-            run_folder.check_can_continue(folder, with_later_fields(saved), record, latest)
+            # Defaults that depend on the length follow it, so they are compared at the saved one.
+            then = settings_at_length(saved["steps"]) if is_resized and settings_at_length else {}
+            alike = {**record, **then, "steps": steps}
+            run_folder.check_can_continue(folder, with_later_fields(saved), alike, latest)
         progress = checkpoints.restore(blank)
         step = int(progress.state.step)
         if saved and step:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from benchmarks.records import describe_machine, markdown, write_record
 
 OURS = "balance"
-_KEPT = ("step", "balanced_accuracy", "geometric_mean", "tail", "ood_auroc", "steps_per_second")
+_TEST_SCORES = ("balanced_accuracy", "geometric_mean", "tail", "ood_auroc")
 _POOLS = {
     "matched": (),
     "uniform": ("data.unlabeled_imbalance=1",),
@@ -35,6 +35,11 @@ _EQUAL_STEPS = {
     "decab": 1600,
     "simpro": 1143,
 }
+# The best rival, with all that it can borrow from our recipe, and as much arithmetic as that has.
+_RETUNED = (
+    *("method=supervised+la", "steps=3733", "la.strength=1.2", "augment.shift=0.0625"),
+    *("optimizer.name=muon", "optimizer.learning_rate=0.0173", "optimizer.weight_decay=0.217"),
+)
 _ABLATIONS = {
     **{
         f"Adam at {rate}": (
@@ -86,6 +91,8 @@ def laptop() -> Iterator[Trial]:
     for setting, seed in settings:
         fields, dataset = (_CIFAR100, "cifar100") if setting == "cifar100" else (_POOLS[setting], "cifar10")
         yield Trial(setting, OURS, seed, "cifar10_cpu", fields, dataset)
+        if setting in ("matched", "cifar100"):
+            yield Trial(setting, "supervised+la, retuned", seed, "cifar10_cpu", (*fields, *_RETUNED), dataset)
         for method, steps in _EQUAL_STEPS.items():
             if method == "supervised+la" and setting in ("reversed", "uniform"):
                 continue  # It has the matched setting's labels, and no use for a pool.
@@ -99,6 +106,8 @@ def ablation() -> Iterator[Trial]:
         yield Trial("from scratch", name, 7, "cifar10_cpu", fields)
         if all(field.startswith("balance.") for field in fields):
             yield Trial("frozen", name, 7, "photos", (*_FROZEN, *fields))
+    for name, fields in {OURS: (), "No unlabelled loss": _ABLATIONS["No unlabelled loss"]}.items():
+        yield Trial("longer", name, 7, "cifar10_cpu", ("steps=25000", *fields))
 
 
 def full_ablation() -> Iterator[Trial]:
@@ -127,6 +136,11 @@ def full() -> Iterator[Trial]:
 SUITES = {"laptop": laptop, "ablation": ablation, "full": full, "full-ablation": full_ablation}
 
 
+def chooses(options: argparse.Namespace) -> bool:
+    """Settings are chosen from an ablation, so its record and table hold no test scores."""
+    return "ablation" in options.suite
+
+
 def run(
     trial: Trial, options: argparse.Namespace, flags: Sequence[str], seconds: float
 ) -> dict[str, Any] | None:
@@ -149,7 +163,10 @@ def run(
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {
         **trial._asdict(),
-        **{key: results[key] for key in _KEPT},
+        **{
+            key: results[key]
+            for key in ("step", "steps_per_second", *(() if chooses(options) else _TEST_SCORES))
+        },
         "validation": [line["balanced_accuracy"] for line in lines if line["split"] == "validation"][-1],
         "hardware": record["hardware"],
     }
@@ -191,8 +208,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     record: dict[str, Any] = json.loads(options.output.read_text()) if options.output.exists() else blank
     if record["overrides"] != flags:
         parser.error(f"{options.output} was made with other flags: {' '.join(record['overrides']) or 'none'}")
-    # An ablation chooses, so it never shows test scores.
-    results, key = record["results"], "validation" if "ablation" in options.suite else "balanced_accuracy"
+    results, key = record["results"], "validation" if chooses(options) else "balanced_accuracy"
     done = {(x["setting"], x["name"], x["seed"]) for x in results}
     for trial in SUITES[options.suite]():
         if trial[:3] in done or (options.only and trial.name not in options.only):

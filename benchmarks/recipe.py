@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.records import describe_machine, markdown, write_record
 
-OURS = "balance"
+OURS, RETUNED = "balance", "supervised+la, retuned"
 _TEST_SCORES = ("balanced_accuracy", "geometric_mean", "tail", "ood_auroc")
 _POOLS = {
     "matched": (),
@@ -35,11 +35,6 @@ _EQUAL_STEPS = {
     "decab": 1600,
     "simpro": 1143,
 }
-# The best rival, with all that it can borrow from our recipe, and as much arithmetic as that has.
-_RETUNED = (
-    *("method=supervised+la", "steps=3733", "la.strength=1.2", "augment.shift=0.0625"),
-    *("optimizer.name=muon", "optimizer.learning_rate=0.0173", "optimizer.weight_decay=0.217"),
-)
 _ABLATIONS = {
     **{
         f"Adam at {rate}": (
@@ -84,6 +79,14 @@ class Trial(NamedTuple):
     dataset: str = "cifar10"
 
 
+def retuned(steps: int, rate: float, decay: float, shift: float) -> tuple[str, ...]:
+    """The best rival, with our recipe's arithmetic, and its settings for that many steps."""
+    return (
+        *("method=supervised+la", f"steps={steps}", "la.strength=1.2", f"augment.shift={shift}"),
+        *("optimizer.name=muon", f"optimizer.learning_rate={rate}", f"optimizer.weight_decay={decay}"),
+    )
+
+
 def laptop() -> Iterator[Trial]:
     settings = [("matched", seed) for seed in (7, 8, 9)] + [
         (x, 7) for x in ("reversed", "cifar100", "uniform")
@@ -92,7 +95,8 @@ def laptop() -> Iterator[Trial]:
         fields, dataset = (_CIFAR100, "cifar100") if setting == "cifar100" else (_POOLS[setting], "cifar10")
         yield Trial(setting, OURS, seed, "cifar10_cpu", fields, dataset)
         if setting in ("matched", "cifar100"):
-            yield Trial(setting, "supervised+la, retuned", seed, "cifar10_cpu", (*fields, *_RETUNED), dataset)
+            borrowed = retuned(3733, 0.0173, 0.217, 0.0625)
+            yield Trial(setting, RETUNED, seed, "cifar10_cpu", (*fields, *borrowed), dataset)
         for method, steps in _EQUAL_STEPS.items():
             if method == "supervised+la" and setting in ("reversed", "uniform"):
                 continue  # It has the matched setting's labels, and no use for a pool.
@@ -108,6 +112,7 @@ def ablation() -> Iterator[Trial]:
             yield Trial("frozen", name, 7, "photos", (*_FROZEN, *fields))
     for name, fields in {OURS: (), "No unlabelled loss": _ABLATIONS["No unlabelled loss"]}.items():
         yield Trial("longer", name, 7, "cifar10_cpu", ("steps=25000", *fields))
+    yield Trial("longer", RETUNED, 7, "cifar10_cpu", retuned(33_333, 0.0058, 0.0725, 0.125))
 
 
 def full_ablation() -> Iterator[Trial]:

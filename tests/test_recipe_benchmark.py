@@ -29,7 +29,7 @@ def test_no_rival_gets_less_arithmetic():
         task = make_task((9, 1), labeled_batch=run.labeled_batch, unlabeled_batch=run.unlabeled_batch)
         views = sum(x.size * sum(x.views.values()) for x in found.base.streams(task).values())
         passes[trial.name] = run.steps * (views - 2 / 3 * run.unlabeled_batch * (trial.name == recipe.OURS))
-    assert passes.pop("supervised+la, retuned") == pytest.approx(passes[recipe.OURS], rel=0.001)
+    assert passes.pop(recipe.RETUNED) == pytest.approx(passes[recipe.OURS], rel=0.001)
     assert passes.pop(recipe.OURS) == pytest.approx(0.93 * 256_000, rel=0.01)
     assert list(passes.values()) == pytest.approx([256_000] * 5, rel=0.001)
 

@@ -60,9 +60,8 @@ def recipe_cell(steps: int, optimizer: str | None) -> dict[str, Any]:
     values = {"augment.shift": 0.0625 if steps < SHORT_RUN else 0.125}
     if optimizer not in (None, "muon"):
         return values
-    slowing = math.sqrt(
-        min(1, _RECIPE_STEPS / steps)
-    )  # The weights then forget over the same share of any run.
+    # The weights then forget over the same share of any run.
+    slowing = math.sqrt(min(1, _RECIPE_STEPS / steps))
     return values | {
         "optimizer.name": "muon",
         "optimizer.learning_rate": round(0.02 * slowing, 5),
